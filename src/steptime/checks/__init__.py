@@ -1,0 +1,1 @@
+"""Rules that turn priced steps into findings."""

@@ -1,0 +1,1 @@
+"""GPUs, measured curves and what a collective costs."""

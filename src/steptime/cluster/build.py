@@ -1,0 +1,133 @@
+"""Assembling a `Cluster`. Flags override cluster files, which override the preset."""
+
+from typing import Any, cast
+
+import msgspec
+from msgspec.structs import replace
+
+from steptime.cluster.cluster import Cluster
+from steptime.cluster.curves import Curve, merged
+from steptime.cluster.files import FabricFiles
+from steptime.cluster.gpus import DEFAULT_GPU, Gpu, preset_for_device, preset_named, presets
+from steptime.cluster.links import may_overstate
+from steptime.cluster.options import ClusterOptions
+from steptime.core.errors import InputError, flag, quoted, suggestion
+from steptime.core.findings import Finding
+from steptime.core.units import listing, parse_bandwidth, parse_latency
+
+_NEEDED_FOR_A_GPU = ("bf16_peak_tflops", "hbm_gb", "hbm_gb_s", "intranode_gb_s")
+# An "80 GB" card holds about 79 GiB.
+_USABLE_SHARE = 0.99
+
+
+def build_cluster(flags: ClusterOptions, files: FabricFiles | None = None) -> Cluster:
+    files = files or FabricFiles()
+    options = cast(ClusterOptions, files.options | dict(flags))
+    curves = merged(files.curves)
+    assumptions, findings = [], list(files.findings)
+
+    device = _one_device(files.curves)
+    logged = preset_for_device(device)
+    if "gpu" in options:
+        name = options["gpu"]
+    elif all(key in options for key in _NEEDED_FOR_A_GPU):
+        name = "custom"
+    else:
+        name = logged.name if logged else DEFAULT_GPU
+        why = "the --fabric logs name it" if logged else "--gpu was not given"
+        assumptions.append(f"The GPU is {name}, as {why}.")
+    gpu = _gpu(name, options)
+    if device and gpu.chip != "unknown" and (logged is None or logged.chip != gpu.chip):
+        findings.append(
+            Finding(
+                code="fabric_mismatch",
+                severity="warning",
+                message="The fabric was measured on another kind of GPU than this job uses.",
+                evidence=f"The logs name {quoted(device)}; the job is priced on {gpu.name}.",
+                fix="Set --gpu to match, or measure the cluster that the job will run on.",
+            )
+        )
+
+    fullest = max((c.per_node * c.groups_per_node for c in curves), default=0)
+    per_node = options.get("gpus_per_node", max(gpu.gpus_per_node, fullest))
+    if "gpus_per_node" not in options and 0 < fullest < per_node:
+        assumptions.append(
+            f"A node has {per_node} GPUs, though the logs use at most {fullest} of them. "
+            "--gpus-per-node changes that."
+        )
+    domain = options.get("nvlink_domain", gpu.nvlink_domain or per_node)
+    if domain % per_node:
+        raise InputError(
+            f"An NVLink domain of {domain} GPUs is not a whole number of {per_node}-GPU nodes. "
+            "Change --nvlink-domain or --gpus-per-node."
+        )
+    if "latency" in options and "busbw" not in options:
+        raise InputError("--latency applies only with --busbw. Add --busbw, or drop --latency.")
+    busbw = parse_bandwidth(options["busbw"], "--busbw") if "busbw" in options else None
+    across = [curve for curve in curves if curve.nodes > 1 and curve.op != "send_recv"]
+    if across and busbw is not None:
+        assumptions.append("--busbw overrides the curves measured across nodes.")
+    elif across and all(map(may_overstate, across)):
+        findings.append(_TWO_NODES)
+
+    scale = per_node / gpu.gpus_per_node
+    return Cluster(
+        gpu=gpu,
+        gpus_per_node=per_node,
+        nvlink_domain=domain,
+        nics_per_node=options.get("nics_per_node", max(1, round(gpu.nics_per_node * scale))),
+        internode_gbit_per_node=options.get(
+            "internode_gbit_per_node", gpu.internode_gbit_per_node * scale
+        ),
+        busbw_bytes_per_s=busbw,
+        latency_s=parse_latency(options.get("latency", 0), "--latency"),
+        curves=curves,
+        calibration=files.calibration,
+        assumptions=tuple(assumptions),
+        findings=tuple(findings),
+    )
+
+
+_TWO_NODES = Finding(
+    code="two_node_all_reduce",
+    severity="warning",
+    message="The network may be slower than these logs suggest.",
+    evidence="Its only measurement is an all-reduce on two nodes, where NCCL's tree sends "
+    "fewer bytes than busbw assumes. That can overstate the network by 70%.",
+    fix="Add an all_gather_perf run, or an all-reduce on four or more nodes.",
+)
+
+
+def _one_device(curves: list[Curve]) -> str:
+    devices = {}
+    for device in {curve.device for curve in curves} - {""}:
+        preset = preset_for_device(device)
+        devices[preset.chip if preset else device.lower()] = device
+    if len(devices) > 1:
+        names = listing(map(quoted, sorted(devices.values())), "and")
+        raise InputError(f"--fabric mixes logs from {names}. Give the logs of one cluster.")
+    return next(iter(devices.values()), "")
+
+
+def _gpu(name: str, options: ClusterOptions) -> Gpu:
+    values = cast(dict[str, Any], options)
+    changes = {key: values[key] for key in (*_NEEDED_FOR_A_GPU, "fp8_peak_tflops") if key in values}
+    if "hbm_gb" in changes:
+        changes["usable_gib"] = _USABLE_SHARE * changes["hbm_gb"]
+    if "intranode_link" in options:
+        changes["link"] = options["intranode_link"]
+    preset = preset_named(name)
+    if preset is None:
+        if missing := [flag(key) for key in _NEEDED_FOR_A_GPU if key not in changes]:
+            raise InputError(
+                f"--gpu {quoted(name)} is not a preset.{suggestion(name.lower(), presets())} "
+                f"Use {listing(presets())}, or describe it by adding {listing(missing, 'and')}."
+            )
+        changes.setdefault("link", "pcie" if changes["intranode_gb_s"] <= 128 else "nvlink")
+        return msgspec.convert(changes | {"name": name}, Gpu)
+    for dtype in ("bf16", "fp8"):
+        achievable = getattr(preset, f"{dtype}_achievable_tflops")
+        if achievable and (peak := changes.get(f"{dtype}_peak_tflops")):
+            share = achievable / getattr(preset, f"{dtype}_peak_tflops")
+            changes[f"{dtype}_achievable_tflops"] = share * peak
+    return replace(preset, **changes)

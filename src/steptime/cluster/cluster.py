@@ -1,0 +1,44 @@
+"""`Cluster`: the GPUs, the nodes, and what is known about the fabric between them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from steptime.cluster.curves import Curve
+from steptime.cluster.gpus import Gpu
+from steptime.core.findings import Finding
+
+Basis = Literal["measured", "extrapolated", "stated", "assumed"]
+Factor = Annotated[float, Meta(ge=0.1, le=10)]
+
+
+class Calibration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How much longer each kind of work took in a user's own runs than the model expected."""
+
+    compute: Factor = 1.0
+    memory_bound: Factor = 1.0
+    host: Factor = 1.0
+    communication: Factor = 1.0
+    runs: Annotated[int, Meta(ge=0)] = 0
+
+
+class Cluster(Struct, frozen=True, kw_only=True):
+    gpu: Gpu
+    gpus_per_node: int
+    nvlink_domain: int
+    nics_per_node: int
+    internode_gbit_per_node: float
+    busbw_bytes_per_s: float | None = None
+    latency_s: float = 0.0
+    curves: tuple[Curve, ...] = ()
+    calibration: Calibration | None = None
+    assumptions: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    def node_size(self, gpus: int) -> int:
+        """GPUs that a job of this size has on one fast link.
+
+        Jobs are spread evenly over NVLink domains: 256 GPUs use 64 of each rack's 72.
+        """
+        sizes = range(self.nvlink_domain, self.nvlink_domain // 2, -self.gpus_per_node)
+        return next((size for size in sizes if gpus % size == 0), self.nvlink_domain)

@@ -1,0 +1,118 @@
+"""From an nccl-tests run to a curve: which op it was, on which ranks, and whether it can be used."""
+
+import re
+from pathlib import Path
+
+from steptime.cluster.curves import Curve, median_points
+from steptime.cluster.nccl_text import Run
+from steptime.core.errors import InputError, quoted
+from steptime.core.findings import Finding
+from steptime.core.ops import OPS, Op, bus_factor
+from steptime.core.units import listing, plural
+
+_SPLITTING: tuple[Op, ...] = ("all_gather", "reduce_scatter", "all_to_all")
+
+
+def curve_from_run(run: Run, path: Path) -> Curve:
+    rows = [row for row in run.rows if row.size_bytes > 0]
+    if not rows:
+        raise InputError(
+            f"{path}: a run has no readable result rows, so it failed or was cut off. Run it again."
+        )
+    if not run.devices:
+        raise InputError(
+            f"{path}: no '# Rank ... on HOST' lines, so the ranks and nodes are unknown. "
+            "Give the whole output, with its header."
+        )
+    places = {rank: (group, host) for rank, group, host in run.devices}
+    if len(places) == 1:
+        raise InputError(
+            f"{path}: the run had one rank, so it measured no link. If several processes "
+            "started, they never formed one job: build nccl-tests with MPI=1 and run it again."
+        )
+    if len(places) != max(places) + 1:
+        raise InputError(
+            f"{path}: the header lists {len(places)} of {max(places) + 1} ranks. "
+            "Give the whole output, with every '# Rank' line."
+        )
+    group, first_host = places[0]
+    hosts = [host for other, host in places.values() if other == group]
+    if len(hosts) == 1:
+        raise InputError(f"{path}: each group had one rank. Change NCCL_TESTS_SPLIT.")
+    return Curve(
+        op=_op(run, len(hosts), path),
+        ranks=len(hosts),
+        nodes=len(set(hosts)),
+        points=median_points((row.size_bytes, row.time_s) for row in rows),
+        groups_per_node=len({other for other, host in places.values() if host == first_host}),
+        device=run.device,
+        hosts=tuple(dict.fromkeys(hosts)),
+    )
+
+
+def run_findings(run: Run, path: Path) -> list[Finding]:
+    findings = []
+    if wrong := sum(row.wrong for row in run.rows):
+        findings.append(
+            Finding(
+                code="wrong_values",
+                severity="warning",
+                message="nccl-tests found wrong values in a collective's result.",
+                evidence=f"{path}: #wrong is above 0 in {plural(wrong, 'row')}.",
+                fix="Find the faulty GPU, link or NCCL build before training here.",
+            )
+        )
+    if run.unreadable_rows or run.failed:
+        cause = f"{plural(run.unreadable_rows, 'row')} could not be read"
+        findings.append(
+            Finding(
+                code="fabric_incomplete",
+                severity="warning",
+                message="Part of an nccl-tests run is missing; the rest is used.",
+                evidence=f"{path}: {'the run failed' if run.failed else cause}.",
+                fix="Run the sweep again, with NCCL_DEBUG_FILE set if logging is on.",
+            )
+        )
+    return findings
+
+
+def _op(run: Run, ranks: int, path: Path) -> Op:
+    if run.op is not None:
+        return run.op
+    if "_perf" in run.program:
+        raise InputError(f"{path}: {quoted(run.program)} is not one of the seven collectives.")
+    possible = _possible_ops(run, ranks)
+    if len(possible) > 1:
+        name = re.sub(r"[^a-z]", "", path.stem.lower())
+        possible = [op for op in possible if op.replace("_", "") in name] or possible
+    if len(possible) == 1:
+        return possible[0]
+    if not possible:
+        raise InputError(
+            f"{path}: the table does not name its collective, and its columns fit none on "
+            f"{ranks} ranks. Give the whole output of one run, with every '# Rank' line."
+        )
+    raise InputError(
+        f"{path}: the table does not name its collective, and could be {listing(possible)}. "
+        f"Put the op in the file's name, as in {possible[0]}_{path.name}."
+    )
+
+
+def _possible_ops(run: Run, ranks: int) -> list[Op]:
+    """Output from before mid-2025 names no op, but its columns rule most of them out."""
+    row = max(run.rows, key=lambda row: row.size_bytes)
+    splits = row.counted_bytes * 1.5 < row.size_bytes
+
+    def fits(op: Op) -> bool:
+        if (op in _SPLITTING) != splits or (op in ("broadcast", "reduce")) != row.rooted:
+            return False
+        if op != "send_recv" and row.reduces != ("reduce" in op):
+            return False
+        # All-to-all and send/recv never validate their in-place half; the others do.
+        direct = op in ("all_to_all", "send_recv")
+        if len(row.checks) == 2 and row.checks[0] and row.checks[1] == direct:
+            return False
+        expected = bus_factor(op, ranks) * row.algbw
+        return splits or abs(row.busbw - expected) <= 0.02 * expected + 0.015
+
+    return [op for op in OPS if fits(op)]

@@ -1,0 +1,115 @@
+"""Opening users' files, however they were saved, and writing ours without risk of loss."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from steptime.core.errors import InputError
+from steptime.core.units import format_size
+
+MAX_NESTING = 64
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_PASTED = re.compile("[\u00a0\u202f\u200b\ufeff\u2212\x1a]")
+_PLAIN = {"\u00a0": " ", "\u202f": " ", "\u2212": "-"}
+# A string, which is kept, or else a comment, a Markdown fence or a trailing comma.
+_JSON_SLACK = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|```\w*|,(?=\s*+[}\]])')
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """The text of a file, gzipped or not, with plain spaces and newlines and no colour codes."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+        if data[:2] == b"\x1f\x8b" and len(data) <= limit_bytes:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit_bytes + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path}: the gzip data is damaged. Copy the file again.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+    if len(data) > limit_bytes:
+        raise InputError(
+            f"{path} is larger than {format_size(limit_bytes)}, the limit for this kind of "
+            "file. Check that it is the right file, or cut it down."
+        )
+    text = _decode(data)
+    if "\0" in text[:4096]:
+        raise InputError(f"{path} is not a text file. Check that it is the right file.")
+    text = _COLOUR.sub("", re.sub(r"\r+\n?", "\n", text))
+    text = _PASTED.sub(lambda match: _PLAIN.get(match[0], ""), text)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Check that it was copied whole.")
+    return text
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, "replace")
+    for encoding, high_bytes in (("utf-16-le", data[1:400:2]), ("utf-16-be", data[0:400:2])):
+        if high_bytes.count(0) > 0.8 * len(high_bytes):
+            return data.decode(encoding, "replace")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def parse_json(text: str, path: Path) -> Any:
+    """JSON as people edit and paste it: comments, trailing commas and a fence are let through."""
+    try:
+        value = json.loads(_JSON_SLACK.sub(lambda match: match[1] or "", text))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}). "
+            "Mend that line, or copy the file again."
+        ) from None
+    except RecursionError:
+        raise too_deep(path) from None
+    except ValueError:
+        raise InputError(f"{path} holds a number too long to read. Check the file.") from None
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    if level:
+        raise too_deep(path)
+    return value
+
+
+def too_deep(path: Path) -> InputError:
+    return InputError(
+        f"{path} is nested more than {MAX_NESTING} levels deep. Check that it is the right file."
+    )
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace a file in one move, so that a failure leaves the old one whole."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        try:
+            with partial.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None

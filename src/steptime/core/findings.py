@@ -1,0 +1,34 @@
+"""A named problem, and the fields that every command's result shares."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+
+SCHEMA_VERSION = 1
+Severity = Literal["info", "warning", "error"]
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """A problem with its evidence and its fix. `ranks` and `hosts` name causes, never victims."""
+
+    code: str
+    severity: Severity
+    message: str
+    evidence: str
+    fix: str
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    findings: tuple[Finding, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda f: ("error", "warning", "info").index(f.severity)))

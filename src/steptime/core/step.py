@@ -1,0 +1,142 @@
+"""`Step`: what some ranks do in one optimizer step.
+
+A rank runs passes, and a pass is a list of events in the order the host issues them.
+Events compare by identity and are shared: the layers of a model that are alike point at
+one `Section`, and the micro-batches that are alike at one `Pass`, so a step is small and
+each part is priced once.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from steptime.core.ops import Op
+from steptime.core.units import Dtype
+
+Axis = Literal["dp", "tp", "cp", "pp", "ep"]
+Phase = Literal["forward", "recompute", "backward", "update"]
+Schedule = Literal["1f1b", "gpipe", "interleaved"]
+
+
+class Matmul(Struct, frozen=True):
+    """`batch` products of an m x k and a k x n matrix."""
+
+    m: float
+    n: float
+    k: float
+    batch: float = 1
+    fp8: bool = False
+    grouped: bool = False
+
+
+class FusedAttention(Struct, frozen=True):
+    """`keys` is the mean number of keys that a query sees in one call."""
+
+    flops: float
+    head_dim: int
+    keys: float
+    backward: bool
+    launches: int = 1
+
+
+class Stream(Struct, frozen=True):
+    """Kernels bound by memory bandwidth: norms, activations, casts, the loss."""
+
+    bytes_moved: float
+    launches: float = 1
+    optimizer: bool = False
+
+
+Kernel = Matmul | FusedAttention | Stream
+
+
+class Group(Struct, frozen=True, kw_only=True):
+    """`size` ranks, `stride` apart. Such groups tile the world, and all call at once."""
+
+    axis: Axis | None
+    size: int
+    stride: int
+
+    def members(self, rank: int) -> range:
+        first = rank - rank // self.stride % self.size * self.stride
+        return range(first, first + self.size * self.stride, self.stride)
+
+
+class Compute(Struct, frozen=True, eq=False):
+    """Kernels on the compute stream, or a share of them."""
+
+    kernels: tuple[Kernel, ...]
+    share: float = 1.0
+
+
+class Collective(Struct, frozen=True, kw_only=True, eq=False):
+    """`count` calls, back to back. They block compute unless `overlap` is set."""
+
+    op: Op
+    tensor: str
+    size_bytes: int
+    dtype: Dtype
+    group: Group
+    count: int = 1
+    overlap: bool = False
+    after: "Collective | None" = None
+    """A collective whose result this one needs."""
+    early: bool = False
+    """It needs only weights, so a pipeline stage can start it before its input arrives."""
+    bucketed: bool = False
+    """Its size is set by the gradient bucket size."""
+    imbalance: float = 1.0
+    """The busiest rank's bytes over the mean."""
+    copies: int = 0
+    """For an all-to-all that sends a token to a node only once: the copies a token has."""
+
+
+class Wait(Struct, frozen=True, eq=False):
+    """Compute stops until the latest call of this collective has ended."""
+
+    collective: Collective
+
+
+class Section(Struct, frozen=True, eq=False):
+    """Events that wait for every collective they start: one layer in one phase."""
+
+    phase: Phase
+    events: "tuple[Event, ...]"
+
+
+Event = Compute | Collective | Wait | Section
+
+
+class Pass(Struct, frozen=True, eq=False):
+    """Events whose collectives may outlast them, and the message to the next pipeline stage."""
+
+    phase: Phase
+    events: tuple[Event, ...]
+    handoff: Collective | None = None
+
+
+class Chunk(Struct, frozen=True, kw_only=True, eq=False):
+    """A run of layers on one rank. The first and last micro-batches do the once-a-step work."""
+
+    first_forward: Pass
+    forward: Pass
+    backward: Pass
+    last_backward: Pass
+
+
+class RankStep(Struct, frozen=True, kw_only=True):
+    rank: int
+    chunks: tuple[Chunk, ...]
+    sync: Pass
+    """Runs once this rank's last backward pass ends."""
+    update: Pass
+    """Runs once every rank has its gradients."""
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """`ranks` holds one rank of each pipeline stage, in stage order."""
+
+    world_size: int
+    microbatches: int
+    schedule: Schedule
+    ranks: tuple[RankStep, ...]

@@ -1,0 +1,120 @@
+"""Parsing and printing quantities. Inside the package everything is bytes and seconds."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+from steptime.core.errors import InputError, quoted
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+MAX_SIZE_BYTES = 2**50
+
+Dtype = Literal["fp32", "bf16", "fp16", "fp8"]
+DTYPE_BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+
+_QUANTITY = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d\s]*)\s*")
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
+}
+_TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
+
+
+def _split(value: str | float) -> tuple[float, str]:
+    """The number and its unit. The number is NaN, which fails every range check, if unreadable."""
+    match = _QUANTITY.fullmatch(str(value))
+    return (float(match[1].replace("_", "")), match[2]) if match else (math.nan, "")
+
+
+def parse_size(value: str | float, name: str) -> int:
+    """Bytes. KB, MB and GB are powers of 1000; KiB, MiB, GiB and bare K, M, G of 1024."""
+    number, unit = _split(value)
+    size = number * _SIZE_UNITS.get(unit.lower(), math.nan)
+    if not 1 <= size <= MAX_SIZE_BYTES:
+        raise InputError(
+            f"{name} {quoted(value)} is not a size between 1 byte and 1 PiB. "
+            "Write it like 25MiB, 14GB or 4096."
+        )
+    return round(size)
+
+
+def parse_bandwidth(value: str | float, name: str) -> float:
+    """Bytes a second, from 40GB/s, 400Gbit/s, 400Gb/s or a plain number of bytes a second."""
+    number, unit = _split(value)
+    unit = re.sub(r"(/s|ps)$", "", unit, flags=re.IGNORECASE)
+    if re.fullmatch("[kmgt]b", unit):
+        raise InputError(
+            f"{name} {quoted(value)} could be bits or bytes. Write "
+            f"{number:g}{unit.upper()}/s or {number:g}{unit[0].upper()}bit/s."
+        )
+    if bits := re.fullmatch("([kKmMgGtT]?)(?:b|[bB]its?)", unit):
+        rate = number * _SIZE_UNITS[bits[1].lower() + "b"] / 8
+    else:
+        rate = number * _SIZE_UNITS.get(unit.lower(), math.nan)
+    if not 1e5 <= rate <= 1e16:
+        raise InputError(
+            f"{name} {quoted(value)} is not a bandwidth between 100 KB/s and 10 PB/s. "
+            "Give the unit, like 40GB/s or 400Gbit/s."
+        )
+    return rate
+
+
+def parse_latency(value: str | float, name: str) -> float:
+    """Seconds, from 5us, 0.2ms or a plain number of seconds."""
+    number, unit = _split(value)
+    seconds = number * _TIME_UNITS.get(unit.lower() or "s", math.nan)
+    if not 0 <= seconds < 1:
+        raise InputError(
+            f"{name} {quoted(value)} is not a time under 1 s. Give the unit, like 5us or 0.2ms."
+        )
+    return seconds
+
+
+def _digits(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 999.5 else f"{number:.3g}"
+
+
+def _scaled(value: float, base: int, units: tuple[str, ...]) -> str:
+    for unit in units[:-1]:
+        if abs(value) < 999.5:
+            return f"{_digits(value)} {unit}"
+        value /= base
+    return f"{_digits(value)} {units[-1]}"
+
+
+def format_bytes(size: float) -> str:
+    """Decimal units, as traffic is quoted."""
+    return _scaled(size, 1000, ("B", "KB", "MB", "GB", "TB"))
+
+
+def format_size(size: float) -> str:
+    """Binary units, as message sizes are quoted."""
+    return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def format_memory(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
+def format_bandwidth(rate: float) -> str:
+    return format_bytes(rate) + "/s"
+
+
+def format_time(seconds: float) -> str:
+    return "0" if seconds < 1e-9 else _scaled(seconds * 1e9, 1000, ("ns", "us", "ms", "s"))
+
+
+def format_count(count: float) -> str:
+    return _scaled(count, 1000, ("", "K", "M", "B", "T")).replace(" ", "")
+
+
+def plural(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def listing(words: Iterable[object], last: str = "or") -> str:
+    *rest, final = map(str, words)
+    return f"{', '.join(rest)} {last} {final}" if rest else final

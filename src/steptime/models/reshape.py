@@ -1,0 +1,170 @@
+"""Stating a model's shape, or changing part of it, with flags."""
+
+from typing import Annotated, TypedDict
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from steptime.core.errors import InputError, flag
+from steptime.core.options import Count, Whole
+from steptime.core.units import listing
+from steptime.models.model import (
+    MAX_LAYERS,
+    Attention,
+    DeltaNet,
+    Experts,
+    Latent,
+    Layer,
+    Mlp,
+    Model,
+)
+
+
+class ShapeOptions(TypedDict, total=False):
+    """
+    Attributes:
+        layers: Transformer layers.
+        hidden: Hidden size.
+        ffn_hidden: Width of the dense MLP.
+        heads: Attention heads.
+        kv_heads: Key and value heads.
+        head_dim: Size of a head, without latent attention's rotary part.
+        vocab: Vocabulary size.
+        gated_mlp: The MLP has a gate, as in SwiGLU.
+        tied_embeddings: The head shares the embedding's weights.
+        experts: Routed experts in a layer; 0 for a dense model.
+        top_k: Experts that each token goes to.
+        expert_ffn_hidden: Width of one expert.
+        shared_experts: Experts that every token goes to.
+        dense_layers: Leading layers that have no experts.
+        mla_q_lora: Latent attention's query rank.
+        mla_kv_lora: Latent attention's key and value rank.
+        mla_rope_dim: Latent attention's rotary head size.
+    """
+
+    layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    hidden: Count
+    ffn_hidden: Whole
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    vocab: Count
+    gated_mlp: bool
+    tied_embeddings: bool
+    experts: Whole
+    top_k: Whole
+    expert_ffn_hidden: Whole
+    shared_experts: Whole
+    dense_layers: Whole
+    mla_q_lora: Whole
+    mla_kv_lora: Whole
+    mla_rope_dim: Whole
+
+
+def model_from_shape(shape: ShapeOptions) -> Model:
+    """A gated MLP brings Llama's RMSNorm with it, and a plain one GPT's LayerNorm and biases."""
+    if missing := [flag(key) for key in ("layers", "hidden", "heads") if key not in shape]:
+        raise InputError(
+            "No model was given. Name one (a config.json, a Hub id, a built-in name or a size "
+            f"such as 7B), or state its shape by adding {listing(missing, 'and')}."
+        )
+    hidden, heads, gated = shape["hidden"], shape["heads"], shape.get("gated_mlp", True)
+    head_dim = max(1, hidden // heads)
+    width = -(-hidden * 8 // (3 * 256)) * 256 if gated else 4 * hidden
+    layer = Layer(
+        attention=Attention(
+            heads=heads,
+            kv_heads=heads,
+            head_dim=head_dim,
+            value_dim=head_dim,
+            qkv_bias=not gated,
+            out_bias=not gated,
+        ),
+        mlp=Mlp(width=width, gated=gated, bias=not gated),
+    )
+    guessed = {"vocab": "32,000 words", "gated_mlp": "a gated MLP", "ffn_hidden": f"width {width}"}
+    guesses = [text for key, text in guessed.items() if key not in shape]
+    model = Model(
+        name="custom model",
+        family="llama" if gated else "gpt",
+        hidden=hidden,
+        vocab=32_000,
+        layers=(layer,),
+        layer_norm=not gated,
+        omissions=(f"The model is taken to have {listing(guesses, 'and')}.",) if guesses else (),
+    )
+    return reshaped(model, shape)
+
+
+def reshaped(model: Model, shape: ShapeOptions) -> Model:
+    """The model with the given dims replaced. Extra layers repeat its last ones."""
+    depth, known = shape.get("layers", len(model.layers)), model.layers
+    layers = [known[i] if i < len(known) else known[-1] for i in range(depth)]
+    dense_layers = shape.get("dense_layers")
+    variants: dict[tuple[Layer, bool], Layer] = {}
+    for index, layer in enumerate(layers):
+        if dense_layers is not None:
+            sparse = index >= dense_layers
+        else:
+            sparse = layer.experts is not None or model.experts is None
+        if (layer, sparse) not in variants:
+            variants[layer, sparse] = _layer(model, layer, shape, sparse)
+        layers[index] = variants[layer, sparse]
+    return replace(
+        model,
+        layers=tuple(layers),
+        hidden=shape.get("hidden", model.hidden),
+        vocab=shape.get("vocab", model.vocab),
+        tied=shape.get("tied_embeddings", model.tied),
+    )
+
+
+def _layer(model: Model, layer: Layer, shape: ShapeOptions, sparse: bool) -> Layer:
+    old = layer.experts or model.experts
+    dense = next((kind.mlp for kind in model.kinds if kind.mlp and not kind.experts), None)
+    dense = dense or (old.each if old else Mlp(width=4 * model.hidden))
+    gated = shape.get("gated_mlp", dense.gated)
+    dense = replace(dense, width=shape.get("ffn_hidden") or dense.width, gated=gated)
+    layer = replace(layer, attention=_attention(layer.attention, shape))
+    count = shape.get("experts", old.count if old else 0)
+    if not count and (unused := [k for k in ("top_k", "expert_ffn_hidden") if shape.get(k)]):
+        raise InputError(f"{flag(unused[0])} needs a model with experts. Add --experts.")
+    if not (sparse and count):
+        return replace(layer, mlp=dense, experts=None)
+
+    if old is None and not shape.get("top_k"):
+        raise InputError("--experts needs --top-k, the experts that each token goes to.")
+    old = old or Experts(count=count, top_k=1, each=dense)
+    each = replace(old.each, width=shape.get("expert_ffn_hidden") or old.each.width, gated=gated)
+    experts = replace(old, count=count, top_k=shape.get("top_k") or old.top_k, each=each)
+    if experts.top_k > count:
+        raise InputError(f"--top-k {experts.top_k} is more than the {count} experts. Lower it.")
+    shared = layer.mlp if layer.experts else None
+    if "shared_experts" in shape:
+        width = shape["shared_experts"] * each.width
+        shared = replace(each, width=width) if width else None
+    return replace(layer, mlp=shared, experts=experts)
+
+
+def _attention(old: Attention | DeltaNet, shape: ShapeOptions) -> Attention | DeltaNet:
+    if isinstance(old, DeltaNet):
+        return old
+    heads = shape.get("heads", old.heads)
+    kv_heads = shape.get("kv_heads", heads if old.kv_heads == old.heads else old.kv_heads)
+    if heads % kv_heads:
+        raise InputError(f"{kv_heads} KV heads do not divide {heads} heads. Change --kv-heads.")
+    before = old.latent or Latent(q_rank=0, kv_rank=0, rope_dim=0)
+    latent = Latent(
+        q_rank=shape.get("mla_q_lora", before.q_rank),
+        kv_rank=shape.get("mla_kv_lora", before.kv_rank),
+        rope_dim=shape.get("mla_rope_dim", before.rope_dim or 64),
+    )
+    plain_dim = shape.get("head_dim", old.head_dim - before.rope_dim)
+    return replace(
+        old,
+        heads=heads,
+        kv_heads=heads if latent.kv_rank else kv_heads,
+        head_dim=plain_dim + (latent.rope_dim if latent.kv_rank else 0),
+        value_dim=shape.get("head_dim", old.value_dim),
+        latent=latent if latent.kv_rank else None,
+    )

@@ -1,0 +1,1 @@
+"""Layouts, and the collectives that each strategy issues."""

@@ -1,0 +1,1 @@
+"""Searching layouts, and scoring predictions against measured runs."""

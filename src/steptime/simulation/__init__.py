@@ -1,0 +1,1 @@
+"""Kernel time, the timeline of a step and its memory."""
