@@ -1,0 +1,125 @@
+"""Fitting the constants in constants.json to measured runs.
+
+The unknowns are logarithms: one for each constant, and one for each GPU's or framework's
+factor on it. Gauss-Newton steps minimise the log error in step time, with every source
+weighted alike, a loss that turns linear past 4%, and a pull towards the priors.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from steptime.cluster.cluster import Calibration
+from steptime.cluster.fabric import Fabric
+from steptime.parallelism.derive import Workload
+from steptime.planning.runs import Run
+from steptime.simulation.constants import Constants, Tuning, tuning_for
+from steptime.simulation.simulate import Simulation
+from steptime.simulation.timeline import Timeline
+
+Array = NDArray[np.float64]
+FULL_SOURCE_RUNS = 8
+LINEAR_FROM = 0.04
+# The cost of moving a constant across its whole allowed range, in units of one source's loss.
+PRIOR_WEIGHT = 0.02
+FACTOR_WEIGHT = 0.06
+
+
+class Case:
+    """A run whose step is derived once, and priced again for each trial."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.keys = {"gpu": run.cluster.gpu.chip, "framework": run.training.framework.name}
+        self._step = Workload(run.model, run.training).step(run.layout)
+        self._fabric = Fabric(run.cluster, run.layout.gpus)
+
+    def tuning(self, constants: Constants) -> Tuning:
+        return tuning_for(self.keys["gpu"], self.keys["framework"], constants)
+
+    def log_error(self, tuning: Tuning) -> float:
+        assert self.run.step_time_s is not None
+        timeline = Timeline(self._fabric, tuning, Calibration())
+        return math.log(Simulation(self._step, timeline).time_s / self.run.step_time_s)
+
+
+def log_errors(cases: Sequence[Case], constants: Constants) -> Array:
+    return np.array([case.log_error(case.tuning(constants)) for case in cases])
+
+
+def slopes(cases: Sequence[Case], constants: Constants) -> Array:
+    """The change in each run's log time with the log of each constant."""
+    rows = []
+    for case in cases:
+        tuning = case.tuning(constants)
+        base = case.log_error(tuning)
+        nudged = (replace(tuning, **{name: getattr(tuning, name) * 1.02}) for name in constants)
+        rows.append([(case.log_error(each) - base) / math.log(1.02) for each in nudged])
+    return np.array(rows)
+
+
+class Fit:
+    def __init__(self, cases: Sequence[Case], template: Constants) -> None:
+        self.cases, self.template = cases, template
+        self.unknowns = [(name, "", "") for name in template] + [
+            (name, kind, key)
+            for name, constant in template.items()
+            for kind in constant.by
+            for key in sorted({case.keys[kind] for case in cases})
+        ]
+        sizes = Counter(case.run.source for case in cases)
+        self._weights = np.array([1 / max(sizes[c.run.source], FULL_SOURCE_RUNS) for c in cases])
+        self._applies = np.array(
+            [[not kind or c.keys[kind] == key for _, kind, key in self.unknowns] for c in cases]
+        )
+        self._columns = [list(template).index(name) for name, _, _ in self.unknowns]
+        pulls, bounds = [], []
+        for name, kind, _ in self.unknowns:
+            low, high = (math.log(limit / template[name].prior) for limit in template[name].limits)
+            pulls.append(math.sqrt(FACTOR_WEIGHT if kind else PRIOR_WEIGHT) / (high - low))
+            bounds.append((low, high))
+        self._pulls, self._bounds = np.array(pulls), np.array(bounds).T
+
+    def constants(self, x: Array) -> Constants:
+        fitted = {name: replace(c, gpu={}, framework={}) for name, c in self.template.items()}
+        for (name, kind, key), log in zip(self.unknowns, x, strict=True):
+            if kind:
+                getattr(fitted[name], kind)[key] = float(f"{math.exp(log):.4g}")
+            else:
+                fitted[name].value = float(f"{fitted[name].prior * math.exp(log):.4g}")
+        return fitted
+
+    def _residuals(self, errors: Array, x: Array) -> Array:
+        loss = 2 * LINEAR_FROM * (np.hypot(errors, LINEAR_FROM) - LINEAR_FROM)
+        return np.concatenate([np.sign(errors) * np.sqrt(self._weights * loss), self._pulls * x])
+
+    def step(self, x: Array, errors: Array, slope: Array) -> Array:
+        """The best unknowns if the errors were linear in them, no more than a factor 2 away."""
+        jacobian = slope[:, self._columns] * self._applies
+        low, high = np.maximum(self._bounds[0], x - 0.7), np.minimum(self._bounds[1], x + 0.7)
+        solution = least_squares(
+            lambda y: self._residuals(errors + jacobian @ (y - x), y), x, bounds=(low, high)
+        )
+        return np.asarray(solution.x)
+
+    def solve(self, rounds: int = 6) -> Constants:
+        """Starts from the priors, so the result owes nothing to an earlier fit."""
+        x = np.zeros(len(self.unknowns))
+        errors = log_errors(self.cases, self.constants(x))
+        for _ in range(rounds):
+            cost = np.sum(self._residuals(errors, x) ** 2)
+            move = self.step(x, errors, slopes(self.cases, self.constants(x))) - x
+            for share in (1, 0.5, 0.2):
+                trial = x + share * move
+                tried = log_errors(self.cases, self.constants(trial))
+                if np.sum(self._residuals(tried, trial) ** 2) < cost:
+                    x, errors = trial, tried
+                    break
+            else:
+                break
+        return self.constants(x)

@@ -1,0 +1,100 @@
+"""Data parallelism with whole weights: DDP, ZeRO-1 and ZeRO-2.
+
+DDP all-reduces each bucket of gradients as the last micro-batch's backward fills it. ZeRO-1
+reduce-scatters it instead, updates a shard, and all-gathers the weights. ZeRO-2 keeps no
+whole gradient, so it reduce-scatters on every micro-batch. With hybrid sharding, each shard
+is then all-reduced between the groups.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec import Struct
+
+from steptime.core.step import Collective, Event, Wait
+from steptime.core.units import DTYPE_BYTES
+from steptime.parallelism.pools import ChunkEvents, Pool, waits_for
+from steptime.parallelism.units import Unit
+
+
+class Buckets(Struct, frozen=True):
+    elements: int
+    count: int
+
+
+def bucketed_events(units: Sequence[Unit], pools: Sequence[Pool]) -> ChunkEvents:
+    layout, training = pools[0].layout, pools[0].training
+    overlap = training.overlaps_dp(layout.zero)
+    gather_early = overlap and training.framework.overlaps_weight_gather
+    scatters: list[list[Collective]] = [[] for _ in units]
+    reduces: list[list[Collective]] = [[] for _ in units]
+    gathers: list[list[Collective]] = [[] for _ in units]
+    for pool in pools:
+        for index, filled in enumerate(_fill(units, pool)):
+            for buckets in filled:
+                scatter, across = pool.reduce(buckets.elements, buckets.count, overlap)
+                scatters[index] += scatter
+                reduces[index] += scatter + across
+                if not training.framework.flat_buckets:
+                    gathers[index] += pool.gather(
+                        buckets.elements, buckets.count, gather_early, gather_early
+                    )
+        if training.framework.flat_buckets:
+            gathers[0] += pool.gather(sum(map(pool.elements, units)), 1, False, False)
+
+    def backward(calls: list[list[Collective]]) -> list[Event]:
+        events: list[Event] = []
+        for unit, ready in zip(reversed(units), reversed(calls), strict=True):
+            events += unit.backward
+            events += ready if overlap else ()
+        return events
+
+    forward: list[Event] = [unit.forward for unit in units]
+    every_time = scatters if layout.zero == 2 else [[] for _ in units]
+    each = [call for calls in reversed(every_time) for call in calls]
+    return ChunkEvents(
+        first_forward=_prefetching(units, gathers) if gather_early else forward,
+        forward=forward,
+        backward=backward(every_time) + (waits_for(each) if overlap else list(each)),
+        last_backward=backward(reduces),
+        sync=[] if overlap else [call for calls in reversed(reduces) for call in calls],
+        update=[] if gather_early else [call for calls in gathers for call in calls],
+    )
+
+
+def _prefetching(units: Sequence[Unit], gathers: list[list[Collective]]) -> list[Event]:
+    """Each unit waits for its own buckets, and starts the next ones before it runs."""
+    events: list[Event] = []
+    queue = (calls for calls in gathers if calls)
+    events += next(queue, ())
+    for unit, calls in zip(units, gathers, strict=True):
+        if calls:
+            events += map(Wait, calls)
+            events += next(queue, ())
+        events.append(unit.forward)
+    return events
+
+
+def _fill(units: Sequence[Unit], pool: Pool) -> list[list[Buckets]]:
+    """For each unit, the buckets that its backward pass completes."""
+    framework, element_bytes = pool.training.framework, DTYPE_BYTES[pool.training.grad_dtype]
+    limit = (pool.layout.bucket_bytes or 2**62) // element_bytes
+    filled: list[list[Buckets]] = [[] for _ in units]
+    current, pending, last = framework.first_bucket_bytes // element_bytes or limit, 0, 0
+    for index in reversed(range(len(units))):
+        tensors = pool.tensors(units[index])
+        last = index if tensors else last
+        if framework.flat_buckets:
+            count, pending = divmod(pending + sum(tensors), limit)
+            filled[index] = [Buckets(limit, count)] if count else []
+            continue
+        sizes = []
+        for size in reversed(tensors):
+            pending += size
+            if pending >= current:
+                sizes.append(pending)
+                current, pending = limit, 0
+        filled[index] = [Buckets(size, len(list(run))) for size, run in groupby(sizes)]
+    if pending:
+        filled[last].append(Buckets(pending, 1))
+    return filled

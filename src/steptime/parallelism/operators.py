@@ -1,0 +1,167 @@
+"""The kernels of a transformer's operators, sized for one rank.
+
+A memory-bound operator is counted in passes: reads and writes of a 2-byte tensor of its
+size, an fp32 pass counting twice. The unfused counts follow eager PyTorch op by op.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from steptime.core.step import Compute, FusedAttention, Kernel, Matmul, Stream
+from steptime.models.model import Attention, DeltaNet, Linear, Mlp
+from steptime.parallelism.flow import Flow, Role, Site, chain
+
+
+class Projection(Struct, frozen=True):
+    """Matmuls, with the backward halves apart so that a collective can run beside one."""
+
+    role: Role
+    forward: Compute
+    input_gradient: Compute
+    weight_gradient: Compute
+    saved_bytes: float
+
+
+def _passes(elements: float, passes: float, launches: float) -> tuple[Kernel, ...]:
+    return (Stream(2 * elements * passes, launches),)
+
+
+def projection(
+    site: Site,
+    role: Role,
+    linears: Sequence[Linear],
+    rows: float,
+    *,
+    experts: int = 0,
+    fp8: bool | None = None,
+) -> Projection:
+    """`linears` are already sharded. With `experts`, the rows are spread over that many."""
+    fp8 = site.fp8 if fp8 is None else fp8
+    batch, grouped = max(1, experts), experts > 1
+    m = rows / batch
+    forward: list[Kernel] = []
+    to_input: list[Kernel] = []
+    to_weight: list[Kernel] = []
+    for linear in linears:
+        k, whole = linear.inputs, site.framework.megatron_kernels or not linear.parts[1:]
+        for n in (linear.outputs,) if whole else linear.parts:
+            forward.append(Matmul(m, n, k, batch, fp8, grouped))
+            to_input.append(Matmul(m, k, n, batch, fp8, grouped))
+            to_weight.append(Matmul(n, k, m, batch, fp8, grouped))
+        if linear.bias:
+            to_weight += _passes(rows * linear.outputs, 1, 1)
+        if fp8:
+            # Find the scale, then write the tensor and its transpose at one byte each.
+            passes = 2 if site.training.fp8_recipe == "delayed" else 3
+            weights = 0 if site.framework.fp8_gathers else batch * k * linear.outputs
+            forward += _passes(rows * k + weights, passes, 2)
+            to_input += _passes(rows * linear.outputs, passes, 2)
+    saved = 2 * rows * sum(linear.outputs for linear in linears) if role in ("qkv", "up") else 0
+    return Projection(
+        role, Compute(tuple(forward)), Compute(tuple(to_input)), Compute(tuple(to_weight)), saved
+    )
+
+
+def local(site: Site, matmul: Projection) -> Flow:
+    """A projection that needs no communication."""
+    backward = (matmul.input_gradient, matmul.weight_gradient)
+    return site.flow(matmul.role, (matmul.forward,), backward, matmul.saved_bytes)
+
+
+def norm(site: Site, elements: float, role: Role = "norm") -> Flow:
+    """Eager RMSNorm is seven kernels, most of them in fp32, and saves an fp32 copy."""
+    training, saved = site.training, site.input_bytes * elements
+    if site.model.layer_norm or training.fused_norm or training.compile:
+        return site.kernels(role, _passes(elements, 2, 1), _passes(elements, 5, 2), saved)
+    forward, backward = _passes(elements, 18, 7), _passes(elements, 40, 14)
+    return site.kernels(role, forward, backward, saved + 4 * elements)
+
+
+def residual(site: Site) -> Flow:
+    elements = site.own_tokens * site.model.hidden
+    if site.framework.dropout:
+        forward, backward = _passes(elements, 3.5, 1), _passes(elements, 5.5, 2)
+        return site.kernels("residual", forward, backward, 3 * elements)
+    adds = _passes(elements, 1.5 if site.training.compile else 3, 1)
+    return site.kernels("residual", adds, adds, 2 * elements)
+
+
+def activation(site: Site, mlp: Mlp, elements: float) -> Flow:
+    """`elements` counts the output. A gated MLP reads twice as many."""
+    saved = site.input_bytes * elements
+    if not mlp.gated:
+        forward, backward = _passes(elements, 2, 1), _passes(elements, 3, 1)
+    elif site.framework.megatron_kernels or site.training.compile:
+        forward, backward = _passes(elements, 3, 1), _passes(elements, 5, 1)
+    else:
+        forward, backward = _passes(elements, 5, 2), _passes(elements, 9, 3)
+        saved += 2 * elements
+    return site.kernels("activation", forward, backward, saved, 2 * elements * (1 + mlp.gated))
+
+
+def query_key_prep(site: Site, attention: Attention | DeltaNet) -> Flow:
+    """What lies between the QKV projection and attention: norms, rotation, a short convolution."""
+    rows = site.tokens / site.part.tp
+    if isinstance(attention, DeltaNet):
+        elements = rows * attention.conv_channels
+        return site.kernels("rope", _passes(elements, 4, 4), _passes(elements, 8, 8), 2 * elements)
+    elements = rows * (attention.heads + attention.kv_heads) * attention.head_dim
+    flows = [norm(site, elements)] if attention.qk_norm else []
+    if site.model.family not in ("gpt2", "gpt"):
+        fused = site.framework.megatron_kernels or site.training.compile
+        # Latent attention joins the rotated part to the rest, which copies both.
+        copies = 4 if attention.latent else 2
+        rotate = _passes(elements, copies, 2) if fused else _passes(elements, 10, 10)
+        flows.append(site.kernels("rope", rotate, rotate))
+    return chain(*flows)
+
+
+def attention_kernels(
+    site: Site, attention: Attention | DeltaNet, calls: int = 1
+) -> tuple[tuple[Kernel, ...], tuple[Kernel, ...], float]:
+    """Forward and backward kernels, and the bytes of scores saved, over `calls` key blocks."""
+    seq_len, tp = site.training.seq_len, site.part.tp
+    flops = site.tokens * attention.flops_per_token(seq_len) / tp
+    if isinstance(attention, DeltaNet):
+        states = site.tokens / tp * attention.heads * attention.value_dim * attention.head_dim / 64
+        return (
+            (FusedAttention(flops, attention.head_dim, 64, False, 8), *_passes(states, 4, 1)),
+            (FusedAttention(2.5 * flops, attention.head_dim, 64, True, 12), *_passes(states, 8, 1)),
+            0.0,
+        )
+    if site.training.flash_attention:
+        keys, dim = attention.keys_seen(seq_len) / calls, attention.head_dim
+        # Backward repeats the score product: five matmuls to the forward's two.
+        return (
+            (FusedAttention(flops, dim, keys, False, calls),),
+            (FusedAttention(2.5 * flops, dim, keys, True, 3 * calls),),
+            0.0,
+        )
+    # Unfused attention computes the whole square, masked or not.
+    batch, queries = site.part.micro_batch * attention.heads / tp, seq_len / site.part.cp
+    scores = batch * queries * seq_len
+    to_scores = Matmul(queries, seq_len, attention.head_dim, batch)
+    from_scores = Matmul(queries, attention.value_dim, seq_len, batch)
+    passes = 2 if site.framework.megatron_kernels or site.training.compile else 8
+    dropout = 2.5 * site.framework.dropout
+    copies = _passes(batch * queries * attention.head_dim, 4, 2)
+    return (
+        (to_scores, *_passes(scores, passes + dropout, 2), from_scores, *copies),
+        (to_scores, *[from_scores] * 3, *_passes(scores, passes + 1 + dropout, 2), *copies * 2),
+        scores * (5 if dropout else 2),
+    )
+
+
+def loss(site: Site, logits: float) -> Flow:
+    """Cross-entropy. Eager PyTorch keeps fp32 log-probabilities and makes two fp32 gradients."""
+    if site.training.fused_loss:
+        passes, launches, kept, scratch = (3, 2), 2, 2, 0
+    elif site.framework.megatron_kernels:
+        passes, launches, kept, scratch = (19, 7), 12, 4, 2
+    elif site.framework.fp32_loss:
+        passes, launches, kept, scratch = (7, 11), 4, 4, 8
+    else:
+        passes, launches, kept, scratch = (2, 4), 4, 2, 4
+    forward, backward = (_passes(logits, count, launches) for count in passes)
+    return site.kernels("kept", forward, backward, kept * logits, scratch * logits)

@@ -1,0 +1,63 @@
+"""From a flat set of options to a model, a cluster and the settings of a job."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from msgspec import Struct
+
+from steptime.cluster.build import build_cluster
+from steptime.cluster.cluster import Cluster
+from steptime.cluster.files import FabricFiles
+from steptime.cluster.options import ClusterOptions
+from steptime.core.errors import InputError, flag
+from steptime.core.options import checked, option_types
+from steptime.models.load import load_model
+from steptime.models.model import Model
+from steptime.models.reshape import ShapeOptions
+from steptime.parallelism.layout import LayoutOptions
+from steptime.parallelism.training import TrainingOptions
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+_T = TypeVar("_T")
+
+
+class JobOptions(ShapeOptions, ClusterOptions, TrainingOptions, LayoutOptions, total=False):
+    """Every job flag, with underscores for hyphens."""
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    model: Model
+    cluster: Cluster
+    training: TrainingOptions
+    layout: LayoutOptions
+
+
+def only(options: Mapping[str, Any], schema: type[_T]) -> _T:
+    names = option_types(cast(type, schema))
+    return cast(_T, {name: value for name, value in options.items() if name in names})
+
+
+def as_paths(paths: Paths | None) -> Sequence[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths or []
+
+
+def read_job(
+    model: PathLike | None,
+    options: Mapping[str, object],
+    files: FabricFiles,
+    label: Callable[[str], str] = flag,
+) -> Job:
+    values = checked(options, JobOptions, label)
+    job = Job(
+        model=load_model(model, only(values, ShapeOptions)),
+        cluster=build_cluster(only(values, ClusterOptions), files),
+        training=only(values, TrainingOptions),
+        layout=only(values, LayoutOptions),
+    )
+    gpu = job.cluster.gpu
+    fp8 = values.get("precision", "fp8" if "fp8_recipe" in values else "bf16") == "fp8"
+    if fp8 and gpu.fp8_peak_tflops is None:
+        raise InputError(f"{gpu.name} has no fp8. Use --precision bf16, or give --fp8-peak-tflops.")
+    return job

@@ -1,0 +1,126 @@
+"""A table of training runs: the settings of each, and what was measured, if anything."""
+
+from pathlib import Path
+from typing import Annotated, Literal, TypedDict, get_args, get_origin
+
+from msgspec import Meta, Struct
+
+from steptime.cluster.cluster import Cluster
+from steptime.cluster.files import FabricFiles
+from steptime.core.errors import InputError, suggestion
+from steptime.core.findings import Finding
+from steptime.core.options import checked, option_types
+from steptime.core.tables import Table, TableRow, read_table
+from steptime.core.units import GIB, MIB, listing
+from steptime.models.model import Model
+from steptime.parallelism.layout import Layout
+from steptime.parallelism.resolve import resolve_job
+from steptime.parallelism.rules import check_priceable
+from steptime.parallelism.training import Training
+from steptime.planning.job import JobOptions, read_job
+
+MAX_TABLE_BYTES = 32 * MIB
+MemoryKind = Literal["allocated", "reserved", "nvidia-smi"]
+_LABELS = ("id", "source", "model", "assumed", "notes")
+
+
+class _Measurements(TypedDict, total=False):
+    step_time_s: Annotated[float, Meta(ge=1e-6, le=1e6)]
+    peak_memory_gib: Annotated[float, Meta(ge=0.001, le=1e4)]
+    memory_kind: MemoryKind
+
+
+class Run(Struct, frozen=True, kw_only=True, eq=False):
+    id: str
+    source: str
+    line: int
+    model: Model
+    cluster: Cluster
+    training: Training
+    layout: Layout
+    step_time_s: float | None
+    memory_bytes: float | None
+    memory_kind: MemoryKind
+
+
+def read_runs(path: Path, files: FabricFiles) -> tuple[list[Run], list[Finding]]:
+    """The rows that can be priced, and a finding for each one that cannot."""
+    types = option_types(JobOptions) | option_types(_Measurements)
+    known = {*types, *_LABELS, "config"}
+    table = read_table(path, known, MAX_TABLE_BYTES)
+    runs, problems = [], []
+    for row in table.rows:
+        try:
+            runs.append(_run(row, table, path, files))
+        except InputError as error:
+            problems.append((row, str(error)))
+    if not runs:
+        row, problem = problems[0]
+        raise InputError(f"{path} has no usable row. Line {row.line}: {problem}")
+    findings = [
+        Finding(
+            code="bad_row",
+            severity="warning",
+            message=f"{path}, line {row.line} was left out"
+            + (f" ({row.cells['id']})." if "id" in row.cells else "."),
+            evidence=problem,
+            fix="Mend the row. Columns are the job flags, with underscores.",
+        )
+        for row, problem in problems
+    ]
+    if unknown := [name for name in table.columns if name and name not in known]:
+        hints = "".join(suggestion(name, known - set(table.columns)) for name in unknown[:20])
+        findings.append(
+            Finding(
+                code="unknown_column",
+                severity="warning" if hints else "info",
+                message=f"Columns that steptime does not know were ignored.{hints}",
+                evidence=f"{path}: {listing(unknown[:20], 'and')}.",
+                fix="Rename any that describe the job.",
+            )
+        )
+    return runs, findings
+
+
+def _run(row: TableRow, table: Table, path: Path, files: FabricFiles) -> Run:
+    if row.problem:
+        raise InputError(row.problem)
+    options, measured = (_typed(row, table, schema) for schema in (JobOptions, _Measurements))
+    required = ["seq_len", "global_batch", *(() if "dp" in options else ["gpus"])]
+    required += [] if "config" in row.cells else ["layers", "hidden", "heads"]
+    if not ("gpu" in files.options or files.curves or "bf16_peak_tflops" in options):
+        required.append("gpu")
+    if missing := [name for name in required if name not in options]:
+        instead = " A config column can name the model instead." if "layers" in missing else ""
+        raise InputError(f"no {listing(missing)}. Fill that in.{instead}")
+    config = row.cells.get("config")
+    if config is not None and config.endswith(".json"):
+        config = str(path.parent / config)
+    job = read_job(config, options, files, label=str)
+    training, layout = resolve_job(job.model, job.training, job.layout, job.cluster.gpus_per_node)
+    check_priceable(job.model, training, layout)
+    values = checked(measured, _Measurements, label=str)
+    memory_gib = values.get("peak_memory_gib")
+    return Run(
+        id=row.cells.get("id", f"line {row.line}"),
+        source=row.cells.get("source", ""),
+        line=row.line,
+        model=job.model,
+        cluster=job.cluster,
+        training=training,
+        layout=layout,
+        step_time_s=values.get("step_time_s"),
+        memory_bytes=memory_gib and memory_gib * GIB,
+        memory_kind=values.get("memory_kind", "allocated"),
+    )
+
+
+def _typed(row: TableRow, table: Table, schema: type) -> dict[str, str]:
+    cells = {}
+    for name, kind in option_types(schema).items():
+        if (text := row.cells.get(name)) is not None:
+            if get_origin(kind) is Annotated:
+                whole = get_args(kind)[0] is int
+                text = table.whole_number(text) if whole else table.number(text)
+            cells[name] = text
+    return cells

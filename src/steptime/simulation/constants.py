@@ -1,0 +1,65 @@
+"""The fitted constants, picked out for one GPU and one framework."""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+CONSTANTS_PATH = Path(__file__).with_suffix(".json")
+
+
+class Constant(Struct, kw_only=True, omit_defaults=True):
+    """A GPU's or framework's factor multiplies `value`. One that was never measured has none."""
+
+    meaning: str
+    prior: float
+    limits: tuple[float, float]
+    by: list[Literal["gpu", "framework"]]
+    value: float | None = None
+    gpu: dict[str, float] = {}
+    framework: dict[str, float] = {}
+
+    def of(self, chip: str, framework: str) -> float:
+        value = self.prior if self.value is None else self.value
+        value *= self.gpu.get(chip, 1.0) * self.framework.get(framework, 1.0)
+        return min(max(value, self.limits[0]), self.limits[1])
+
+
+Constants = dict[str, Constant]
+
+
+class Tuning(Struct, frozen=True, kw_only=True):
+    """constants.json says what each one means."""
+
+    matmul_efficiency: float
+    fp8_efficiency: float
+    grouped_efficiency: float
+    matmul_ramp: float
+    idle_waves: float
+    unaligned_slowdown: float
+    attention_efficiency: float
+    attention_backward: float
+    attention_ramp: float
+    memory_efficiency: float
+    optimizer_passes: float
+    kernel_s: float
+    launch_s: float
+    collective_launches: float
+    pass_overhead_s: float
+    step_overhead_s: float
+    overlap_slowdown: float
+    layer_overlap_slowdown: float
+    skew: float
+    straggling: float
+
+
+@cache
+def shipped_constants() -> Constants:
+    return msgspec.json.decode(CONSTANTS_PATH.read_bytes(), type=Constants)
+
+
+def tuning_for(chip: str, framework: str, constants: Constants | None = None) -> Tuning:
+    constants = constants or shipped_constants()
+    return Tuning(**{name: each.of(chip, framework) for name, each in constants.items()})

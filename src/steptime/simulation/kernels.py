@@ -1,0 +1,63 @@
+"""How long a kernel takes on a GPU, from its shape."""
+
+import math
+
+from steptime.cluster.cluster import Calibration
+from steptime.cluster.gpus import Gpu
+from steptime.core.step import FusedAttention, Kernel, Matmul, Stream
+from steptime.simulation.constants import Tuning
+
+# The best matmul over the peak, where nobody has published it. Known GPUs give 0.73 to 0.87.
+_ACHIEVABLE = 0.8
+_TILE = 128 * 256
+
+
+class KernelTimer:
+    def __init__(self, gpu: Gpu, tuning: Tuning, calibration: Calibration) -> None:
+        self.tuning = tuning
+        bf16 = gpu.bf16_achievable_tflops or _ACHIEVABLE * gpu.bf16_peak_tflops
+        fp8_gain = (gpu.fp8_peak_tflops or gpu.bf16_peak_tflops) / gpu.bf16_peak_tflops
+        fp8 = gpu.fp8_achievable_tflops or bf16 * max(1.0, 0.9 * fp8_gain)
+        scale = 1e12 * gpu.clock_share / calibration.compute
+        self._attention_rate = scale * bf16 * tuning.attention_efficiency
+        self._matmul_rates = (
+            scale * tuning.matmul_efficiency * bf16,
+            scale * tuning.matmul_efficiency * fp8 * tuning.fp8_efficiency,
+        )
+        self._bandwidth = gpu.hbm_gb_s * 1e9 * tuning.memory_efficiency / calibration.memory_bound
+        self._wave = gpu.processors * _TILE
+        self._known: dict[Kernel, tuple[float, float]] = {}
+
+    def time(self, kernel: Kernel) -> tuple[float, float]:
+        """GPU seconds, and the launches that the host makes."""
+        known = self._known.get(kernel)
+        if known is None:
+            if isinstance(kernel, Matmul):
+                seconds, launches = self._matmul(kernel), 1.0
+            elif isinstance(kernel, Stream):
+                passes = self.tuning.optimizer_passes if kernel.optimizer else 1.0
+                seconds, launches = passes * kernel.bytes_moved / self._bandwidth, kernel.launches
+            else:
+                seconds, launches = self._attention(kernel), kernel.launches
+            known = self._known[kernel] = (seconds + launches * self.tuning.kernel_s, launches)
+        return known
+
+    def _matmul(self, kernel: Matmul) -> float:
+        """A roofline with a rounded corner, whose math side pays for short and small products."""
+        m, n, k, batch, tuning = kernel.m, kernel.n, kernel.k, kernel.batch, self.tuning
+        outputs = m * n * batch + tuning.idle_waves * self._wave
+        math_s = 2 * outputs * (k + tuning.matmul_ramp) / self._matmul_rates[kernel.fp8]
+        if kernel.grouped:
+            math_s /= tuning.grouped_efficiency
+        elif (m % 8 or n % 8 or k % 8) and min(m, n, k) > 64:
+            math_s *= tuning.unaligned_slowdown
+        moved = batch * ((1 if kernel.fp8 else 2) * k * (m + n) + 2 * m * n)
+        return float((math_s**3 + (moved / self._bandwidth) ** 3) ** (1 / 3))
+
+    def _attention(self, kernel: FusedAttention) -> float:
+        """Heads are padded to a multiple of 32, and the softmax costs about 32 more dims."""
+        tuning = self.tuning
+        padded = 32 * math.ceil(kernel.head_dim / 32)
+        rate = self._attention_rate * min(1.0, kernel.head_dim / (padded + 32) * (128 + 32) / 128)
+        rate *= kernel.keys / (kernel.keys + tuning.attention_ramp)
+        return kernel.flops / (rate * (tuning.attention_backward if kernel.backward else 1.0))

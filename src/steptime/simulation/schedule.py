@@ -1,0 +1,116 @@
+"""Pipeline schedules, played event by event.
+
+All three are one order with a different warm-up: a stage runs some forward passes, then
+alternates forward and backward, then drains. An interleaved stage takes its chunks in turn,
+`stages` micro-batches at a time.
+"""
+
+from msgspec import Struct
+
+from steptime.core.step import Schedule
+
+
+class ChunkTimes(Struct, frozen=True, kw_only=True):
+    """Pairs are for the usual micro-batch, then for the first (forward) or last (backward)."""
+
+    forward_s: tuple[float, float]
+    backward_s: tuple[float, float]
+    forward_delay_s: float = 0.0
+    """From the end of a pass to its result's arrival at the next stage."""
+    backward_delay_s: float = 0.0
+    earliest_s: float = 0.0
+    """When the first forward pass can start."""
+
+
+def warmup(schedule: Schedule, stage: int, stages: int, chunks: int, microbatches: int) -> int:
+    """Forward passes that a stage runs before it starts to alternate."""
+    later = stages - 1 - stage
+    if stages == 1:
+        return 0
+    if schedule == "gpipe":
+        return microbatches + later
+    return later if chunks == 1 else 2 * later + (chunks - 1) * stages
+
+
+def play(
+    schedule: Schedule, microbatches: int, times: list[list[ChunkTimes]]
+) -> list[list[float]]:
+    """For each stage and chunk, when its last backward pass ends.
+
+    In round t, stage s runs forward pass t - s and then backward pass t - s - warmup(s).
+    That order respects every dependency, so each stage need only remember its latest output.
+    Once a whole cycle of rounds moves every clock by the same time, the rest are skipped.
+    """
+    stages, chunks = len(times), len(times[0])
+    if chunks > 1 and microbatches % stages:
+        return _between_whole_groups(schedule, microbatches, times)
+    passes, last = microbatches * chunks, stages - 1
+    lags = [s + warmup(schedule, s, stages, chunks, microbatches) for s in range(stages)]
+    cycle = stages * chunks
+    forward_order = range(last, -1, -1)
+    backward_order = forward_order if chunks == 1 else range(stages)
+    clock, ahead, back = [0.0] * stages, [0.0] * stages, [0.0] * stages
+    ends = [[0.0] * chunks for _ in range(stages)]
+    steady_from, steady_to = max(lags) + cycle, passes - cycle
+    previous: list[float] = []
+
+    t = 0
+    while t < passes + max(lags):
+        if steady_from <= t < steady_to and (t - steady_from) % cycle == 0:
+            state = clock + ahead + back
+            if previous:
+                moves = [now - then for now, then in zip(state, previous, strict=True)]
+                if max(moves) - min(moves) <= 1e-9 * moves[0]:
+                    cycles = (steady_to - t) // cycle
+                    t += cycles * cycle
+                    clock, ahead, back = (
+                        [value + cycles * moves[0] for value in values]
+                        for values in (clock, ahead, back)
+                    )
+            previous = state
+
+        wrapped = ahead[last]
+        for s in forward_order:
+            k = t - s
+            if 0 <= k < passes:
+                chunk = k // stages % chunks
+                each = times[s][chunk]
+                start = ahead[s - 1] if s else wrapped if chunk else 0.0
+                if clock[s] > start:
+                    start = clock[s]
+                if k == chunk * stages:
+                    clock[s] = end = max(start, each.earliest_s) + each.forward_s[1]
+                else:
+                    clock[s] = end = start + each.forward_s[0]
+                ahead[s] = end + each.forward_delay_s
+        wrapped = back[0]
+        for s in backward_order:
+            k = t - lags[s]
+            if 0 <= k < passes:
+                chunk = chunks - 1 - k // stages % chunks
+                each = times[s][chunk]
+                start = back[s + 1] if s < last else wrapped if chunk < chunks - 1 else 0.0
+                if clock[s] > start:
+                    start = clock[s]
+                if k == passes - 1 - chunk * stages:
+                    clock[s] = ends[s][chunk] = end = start + each.backward_s[1]
+                else:
+                    clock[s] = end = start + each.backward_s[0]
+                back[s] = end + each.backward_delay_s
+        t += 1
+    return ends
+
+
+def _between_whole_groups(
+    schedule: Schedule, microbatches: int, times: list[list[ChunkTimes]]
+) -> list[list[float]]:
+    """Newer trainers interleave a last, short group. Its cost is taken in proportion."""
+    groups, spare = divmod(microbatches, len(times))
+    more = play(schedule, (groups + 1) * len(times), times)
+    if groups == 0:
+        return more
+    fewer, share = play(schedule, groups * len(times), times), spare / len(times)
+    return [
+        [low + share * (high - low) for low, high in zip(*pair, strict=True)]
+        for pair in zip(fewer, more, strict=True)
+    ]

@@ -1,0 +1,179 @@
+"""One rank's timeline: a compute stream, and a queue for each of its two links.
+
+Collectives inside a layer come first on a link, and push back what runs in the background
+there: the link does the same total work as when the two share it. So a layer takes the same
+time wherever it is, and is priced once.
+"""
+
+from collections import defaultdict
+
+from msgspec import Struct
+
+from steptime.cluster.cluster import Calibration
+from steptime.cluster.fabric import Fabric, Price
+from steptime.core.step import Collective, Compute, Event, Pass, Section, Wait
+from steptime.simulation.constants import Tuning
+from steptime.simulation.kernels import KernelTimer
+
+
+class Timing(Struct, kw_only=True, eq=False):
+    """The time that some events take. `duration_s` is compute, waiting and exposed time."""
+
+    duration_s: float = 0.0
+    compute_s: float = 0.0
+    waiting_s: float = 0.0
+    lead_s: float = 0.0
+    """Exposed time of early collectives, which a stage can spend before its input arrives."""
+    tail_s: float = 0.0
+    """How long the last collective outlasts the events."""
+    link_s: list[float]
+    calls: dict[Collective, int]
+    exposed: dict[Collective, float]
+    outlasting: dict[Collective, float]
+    sections: dict[Section, int]
+
+
+class _Link:
+    """Times are stored less `shift`, so that pushing back the whole queue is one addition."""
+
+    __slots__ = ("free", "queue", "shift")
+
+    def __init__(self) -> None:
+        self.free = self.shift = 0.0
+        self.queue: list[tuple[float, float, Collective]] = []
+
+    def blame(self, last: int, since: float, ledger: dict[Collective, float]) -> None:
+        """Charge the time from `since` to the end of call `last` to the calls that fill it."""
+        until = self.queue[last][1] + self.shift
+        for index in range(last, -1, -1):
+            start, end, call = self.queue[index]
+            if end + self.shift <= since:
+                break
+            earlier = self.queue[index - 1][1] + self.shift if index else since
+            begin = max(since, min(start + self.shift, earlier))
+            ledger[call] += until - begin
+            until = begin
+
+
+class Timeline:
+    def __init__(
+        self, fabric: Fabric, tuning: Tuning, calibration: Calibration, guess_scale: float = 1.0
+    ) -> None:
+        """`guess_scale` stretches collectives that were not measured, to see what that changes."""
+        self.fabric, self.tuning, self.calibration = fabric, tuning, calibration
+        self.kernels = KernelTimer(fabric.cluster.gpu, tuning, calibration)
+        self._scales = {"assumed": guess_scale, "extrapolated": guess_scale**0.4}
+        self._launch_s = tuning.launch_s * calibration.host
+        self._sections: dict[Section, Timing] = {}
+
+    def price(self, call: Collective) -> Price:
+        """Of one call, as long as the busiest rank takes."""
+        shape = self.fabric.shape(call.group)
+        size_bytes = call.size_bytes * call.imbalance
+        if call.copies and shape.nodes > 1:
+            # A token crosses to a node once, however many of its experts are there.
+            visited = shape.nodes * (1 - (1 - 1 / shape.nodes) ** call.copies)
+            size_bytes *= visited / call.copies
+        price = self.fabric.price(call.op, size_bytes, shape)
+        scale = self._scales.get(price.basis, 1.0) * self.calibration.communication
+        if scale == 1:
+            return price
+        return Price(scale * price.time_s, scale * price.latency_s, price.algorithm, price.basis)
+
+    def section(self, section: Section) -> Timing:
+        timing = self._sections.get(section)
+        if timing is None:
+            timing = self._sections[section] = self._run(section.events, in_layer=True)
+        return timing
+
+    def whole_pass(self, whole: Pass) -> Timing:
+        timing = self._run(whole.events, in_layer=False)
+        if whole.phase != "update":
+            overhead_s = self.tuning.pass_overhead_s * self.calibration.host
+            timing.compute_s += overhead_s
+            timing.duration_s += overhead_s
+        return timing
+
+    def _run(self, events: tuple[Event, ...], in_layer: bool) -> Timing:
+        now = compute_s = waiting_s = launches = overlapped_s = 0.0
+        links, link_s = (_Link(), _Link()), [0.0, 0.0]
+        calls: dict[Collective, int] = defaultdict(int)
+        exposed: dict[Collective, float] = defaultdict(float)
+        sections: dict[Section, int] = defaultdict(int)
+        latest: dict[Collective, tuple[_Link, int]] = {}
+        costs: dict[Collective, tuple[float, bool]] = {}
+
+        for event in events:
+            if type(event) is Section:
+                inner = self.section(event)
+                sections[event] += 1
+                now += inner.duration_s
+                compute_s += inner.compute_s
+                waiting_s += inner.waiting_s
+                links[0].shift += inner.link_s[0]
+                links[1].shift += inner.link_s[1]
+            elif type(event) is Compute:
+                for kernel in event.kernels:
+                    seconds, count = self.kernels.time(kernel)
+                    now += seconds * event.share
+                    compute_s += seconds * event.share
+                    launches += count * event.share
+            elif type(event) is Wait:
+                if (entry := latest.get(event.collective)) is not None:
+                    link, index = entry
+                    if (end := link.queue[index][1] + link.shift) > now:
+                        link.blame(index, now, exposed)
+                        now = end
+            elif type(event) is Collective:
+                if event not in costs:
+                    crosses = self.fabric.shape(event.group).nodes > 1
+                    costs[event] = (event.count * self.price(event).time_s, crosses)
+                seconds, crosses = costs[event]
+                link = links[crosses]
+                link_s[crosses] += seconds
+                calls[event] += event.count
+                launches += event.count * self.tuning.collective_launches
+                if not event.overlap:
+                    skew_s = in_layer * self.tuning.skew * seconds
+                    exposed[event] += seconds
+                    waiting_s += skew_s
+                    now += seconds + skew_s
+                    link.shift += seconds
+                    continue
+                start = max(now, link.free + link.shift)
+                if event.after is not None:
+                    other, index = latest[event.after]
+                    start = max(start, other.queue[index][1] + other.shift)
+                link.free = start + seconds - link.shift
+                latest[event] = (link, len(link.queue))
+                link.queue.append((start - link.shift, link.free, event))
+                overlapped_s += seconds
+
+        outlasting: dict[Collective, float] = defaultdict(float)
+        end = now
+        for link in sorted(links, key=lambda link: link.free + link.shift):
+            if link.queue and link.free + link.shift > end:
+                link.blame(len(link.queue) - 1, end, exposed if in_layer else outlasting)
+                end = link.free + link.shift
+        now = end if in_layer else now
+
+        stalled_s = sum(seconds for call, seconds in exposed.items() if call.overlap)
+        hidden_s = max(0.0, overlapped_s - stalled_s - (end - now))
+        tuning = self.tuning
+        extra_s = hidden_s * (tuning.layer_overlap_slowdown if in_layer else tuning.overlap_slowdown)
+        if in_layer and launches:
+            # The host runs ahead of the GPU, so its time shows only as the two get close.
+            gpu_s = now + extra_s
+            extra_s += (gpu_s**4 + (launches * self._launch_s) ** 4) ** 0.25 - gpu_s
+        return Timing(
+            duration_s=now + extra_s,
+            compute_s=compute_s + extra_s,
+            waiting_s=waiting_s,
+            lead_s=sum(seconds for call, seconds in exposed.items() if call.early),
+            tail_s=end - now,
+            link_s=link_s,
+            calls=calls,
+            exposed=exposed,
+            outlasting=outlasting,
+            sections=sections,
+        )
