@@ -25,9 +25,10 @@ from steptime.simulation.timeline import Timeline
 Array = NDArray[np.float64]
 FULL_SOURCE_RUNS = 8
 LINEAR_FROM = 0.04
+FACTOR_LINEAR_FROM = 0.2
 # The cost of moving a constant across its whole allowed range, in units of one source's loss.
-PRIOR_WEIGHT = 0.02
-FACTOR_WEIGHT = 0.06
+PRIOR_WEIGHT = 0.01
+FACTOR_WEIGHT = 0.015
 
 
 class Case:
@@ -63,6 +64,11 @@ def slopes(cases: Sequence[Case], constants: Constants) -> Array:
     return np.array(rows)
 
 
+def _softened(values: Array, knee: float) -> Array:
+    """Values whose squares grow only linearly past the knee."""
+    return values * np.sqrt(2 * knee / (np.hypot(values, knee) + knee))
+
+
 class Fit:
     def __init__(self, cases: Sequence[Case], template: Constants) -> None:
         self.cases, self.template = cases, template
@@ -77,7 +83,10 @@ class Fit:
         self._applies = np.array(
             [[not kind or c.keys[kind] == key for _, kind, key in self.unknowns] for c in cases]
         )
-        self._columns = [list(template).index(name) for name, _, _ in self.unknowns]
+        self._factors = np.array([bool(kind) for _, kind, _ in self.unknowns])
+        self._columns = np.array(
+            [[name == n for n in template] for name, _, _ in self.unknowns], float
+        )
         pulls, bounds = [], []
         for name, kind, _ in self.unknowns:
             low, high = (math.log(limit / template[name].prior) for limit in template[name].limits)
@@ -95,15 +104,23 @@ class Fit:
         return fitted
 
     def _residuals(self, errors: Array, x: Array) -> Array:
-        loss = 2 * LINEAR_FROM * (np.hypot(errors, LINEAR_FROM) - LINEAR_FROM)
-        return np.concatenate([np.sign(errors) * np.sqrt(self._weights * loss), self._pulls * x])
+        # A factor's pull turns linear too, so one odd framework cannot drag the shared value.
+        pulls = self._pulls * np.where(self._factors, _softened(x, FACTOR_LINEAR_FROM), x)
+        return np.concatenate([np.sqrt(self._weights) * _softened(errors, LINEAR_FROM), pulls])
+
+    def _logs(self, x: Array) -> Array:
+        """For each run and constant, the log of the value that it gets over the prior."""
+        low, high = self._bounds[:, : len(self.template)]
+        return np.asarray(np.clip((self._applies * x) @ self._columns, low, high))
 
     def step(self, x: Array, errors: Array, slope: Array) -> Array:
         """The best unknowns if the errors were linear in them, no more than a factor 2 away."""
-        jacobian = slope[:, self._columns] * self._applies
+        here = self._logs(x)
         low, high = np.maximum(self._bounds[0], x - 0.7), np.minimum(self._bounds[1], x + 0.7)
         solution = least_squares(
-            lambda y: self._residuals(errors + jacobian @ (y - x), y), x, bounds=(low, high)
+            lambda y: self._residuals(errors + np.sum(slope * (self._logs(y) - here), 1), y),
+            x,
+            bounds=(low, high),
         )
         return np.asarray(solution.x)
 

@@ -1,0 +1,67 @@
+"""Predict the step time, memory and collectives of a training job, and choose its layout.
+
+The names in `__all__` are the public API. Every module under this package is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from steptime.api.cost import Cost, cost
+    from steptime.api.plan import Plan, RankedLayout, plan
+    from steptime.api.predict import Prediction, predict
+    from steptime.api.presets import Presets, presets
+    from steptime.api.score import Calibrated, Score, calibrate, score
+    from steptime.core.errors import InputError
+    from steptime.core.findings import Finding
+    from steptime.parallelism.layout import Layout
+    from steptime.simulation.memory import Memory
+    from steptime.simulation.simulate import Breakdown, CollectiveRow
+
+__version__ = "0.1.0"
+__all__ = [
+    "Breakdown",
+    "Calibrated",
+    "CollectiveRow",
+    "Cost",
+    "Finding",
+    "InputError",
+    "Layout",
+    "Memory",
+    "Plan",
+    "Prediction",
+    "Presets",
+    "RankedLayout",
+    "Score",
+    "calibrate",
+    "cost",
+    "plan",
+    "predict",
+    "presets",
+    "score",
+]
+
+# Imported on first use, so that the command starts quickly.
+_MODULES = {
+    "api.cost": ("Cost", "cost"),
+    "api.plan": ("Plan", "RankedLayout", "plan"),
+    "api.predict": ("Prediction", "predict"),
+    "api.presets": ("Presets", "presets"),
+    "api.score": ("Calibrated", "Score", "calibrate", "score"),
+    "core.errors": ("InputError",),
+    "core.findings": ("Finding",),
+    "parallelism.layout": ("Layout",),
+    "simulation.memory": ("Memory",),
+    "simulation.simulate": ("Breakdown", "CollectiveRow"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"steptime.{module}"), name)
+        raise AttributeError(f"module 'steptime' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

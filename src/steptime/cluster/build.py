@@ -70,6 +70,11 @@ def build_cluster(flags: ClusterOptions, files: FabricFiles | None = None) -> Cl
     elif across and all(map(may_overstate, across)):
         findings.append(_TWO_NODES)
 
+    calibration = files.calibration
+    if calibration and calibration.gpu not in ("", gpu.name):
+        assumptions.append(f"The calibration is for {calibration.gpu}, so it is not used.")
+        calibration = None
+
     scale = per_node / gpu.gpus_per_node
     return Cluster(
         gpu=gpu,
@@ -82,7 +87,7 @@ def build_cluster(flags: ClusterOptions, files: FabricFiles | None = None) -> Cl
         busbw_bytes_per_s=busbw,
         latency_s=parse_latency(options.get("latency", 0), "--latency"),
         curves=curves,
-        calibration=files.calibration,
+        calibration=calibration,
         assumptions=tuple(assumptions),
         findings=tuple(findings),
     )

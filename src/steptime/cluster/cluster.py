@@ -20,6 +20,9 @@ class Calibration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     host: Factor = 1.0
     communication: Factor = 1.0
     runs: Annotated[int, Meta(ge=0)] = 0
+    gpu: str = ""
+    framework: str = ""
+    """What those runs used."""
 
 
 class Cluster(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,8 @@ from steptime.core.units import MIB, parse_bandwidth, parse_latency, plural
 MAX_LOG_BYTES = 256 * MIB
 MAX_YAML_BYTES = 1 * MIB
 MAX_FILES = 20_000
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 _FILE_KEYS = {"schema_version", "curves", "calibration"}
 
 
@@ -35,13 +38,18 @@ class FabricFiles:
     curves: list[Curve] = field(default_factory=list)
     calibration: Calibration | None = None
     findings: list[Finding] = field(default_factory=list)
+    cluster_files: int = 0
     skipped: list[str] = field(default_factory=list)
 
 
-def read_fabric(paths: Sequence[str | os.PathLike[str]]) -> FabricFiles:
+def as_paths(paths: Paths | None) -> Sequence[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths or []
+
+
+def read_fabric(paths: Paths | None) -> FabricFiles:
     """A file that is named must be usable. In a folder, one usable file is enough."""
     found = FabricFiles()
-    for given in paths:
+    for given in as_paths(paths):
         if not os.fspath(given):
             raise InputError("--fabric is empty. Give a file or a folder.")
         path = Path(os.path.expanduser(given))
@@ -134,7 +142,9 @@ def _parse_yaml(text: str, path: Path) -> object:
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{path}{where}: not valid YAML. Write it as `key: value` lines.") from None
+        raise InputError(
+            f"{path}{where}: not valid YAML. Write it as `key: value` lines."
+        ) from None
 
 
 def _add_cluster_file(document: object, path: Path, found: FabricFiles) -> None:
@@ -168,19 +178,29 @@ def _add_cluster_file(document: object, path: Path, found: FabricFiles) -> None:
         raise InputError(f"{path}: {error}. Mend that value.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    found.cluster_files += 1
     found.options |= options
     found.curves += curves
     found.calibration = calibration or found.calibration
 
 
+def check_replaceable(path: Path) -> None:
+    """Only a cluster file may be written over, since what it holds is kept."""
+    found = FabricFiles()
+    with suppress(InputError):
+        _read_file(path, found)
+    if not found.cluster_files:
+        raise InputError(f"{path} exists and is not a cluster file. Choose another path.")
+
+
 def save_cluster_file(
-    path: Path, options: ClusterOptions, curves: Sequence[Curve], calibration: Calibration | None
+    path: Path, options: dict[str, Any], curves: Sequence[Curve], calibration: Calibration | None
 ) -> None:
     document = {
         "schema_version": SCHEMA_VERSION,
         **options,
         "calibration": calibration,
-        "curves": curves,
+        "curves": list(dict.fromkeys(curves)),
     }
     if path.suffix.lower() in (".yaml", ".yml"):
         data = msgspec.yaml.encode(document)

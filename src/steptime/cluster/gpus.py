@@ -49,6 +49,11 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     internode_gbit_per_node: float = 1600
     nvlink_domain: int | None = None
 
+    @property
+    def hopper_or_later(self) -> bool:
+        """These have tensor-core instructions and a reducing switch that older GPUs lack."""
+        return self.chip in ("hopper", "blackwell", "grace-blackwell")
+
 
 @cache
 def presets() -> dict[str, Gpu]:

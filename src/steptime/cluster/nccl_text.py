@@ -177,9 +177,7 @@ def _row(size_bytes: int, counted_bytes: int, cells: list[str], cpu_time: bool) 
     return None
 
 
-def _time_s(
-    size_bytes: int, cell: str, algbw: float, busbw: float, cpu_time: bool
-) -> float | None:
+def _time_s(size_bytes: int, cell: str, algbw: float, busbw: float, cpu_time: bool) -> float | None:
     printed = float(cell)
     if not 1e-3 <= printed <= 1e11 or not 0 <= algbw <= 1e7 or not 0 <= busbw <= 2 * algbw + 0.02:
         return None

@@ -27,6 +27,8 @@ class Matmul(Struct, frozen=True):
     batch: float = 1
     fp8: bool = False
     grouped: bool = False
+    rowwise: bool = False
+    """Its fp8 scales are applied row by row, outside the tensor cores."""
 
 
 class FusedAttention(Struct, frozen=True):
@@ -37,6 +39,8 @@ class FusedAttention(Struct, frozen=True):
     keys: float
     backward: bool
     launches: int = 1
+    portable: bool = True
+    """A FlashAttention-2 kernel, not one written for this GPU's generation."""
 
 
 class Stream(Struct, frozen=True):

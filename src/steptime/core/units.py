@@ -72,21 +72,17 @@ def parse_latency(value: str | float, name: str) -> float:
     return seconds
 
 
-def _digits(number: float) -> str:
-    return f"{number:,.0f}" if abs(number) >= 999.5 else f"{number:.3g}"
-
-
-def _scaled(value: float, base: int, units: tuple[str, ...]) -> str:
-    for unit in units[:-1]:
+def _scaled(value: float, base: int, units: tuple[str, ...], digits: int = 3) -> str:
+    for unit in units:
         if abs(value) < 999.5:
-            return f"{_digits(value)} {unit}"
+            return f"{value:.{digits}g} {unit}"
         value /= base
-    return f"{_digits(value)} {units[-1]}"
+    return f"{value * base:,.0f} {units[-1]}"
 
 
 def format_bytes(size: float) -> str:
     """Decimal units, as traffic is quoted."""
-    return _scaled(size, 1000, ("B", "KB", "MB", "GB", "TB"))
+    return _scaled(size, 1000, ("B", "KB", "MB", "GB", "TB"), digits=4)
 
 
 def format_size(size: float) -> str:
@@ -99,11 +95,11 @@ def format_memory(size: float) -> str:
 
 
 def format_bandwidth(rate: float) -> str:
-    return format_bytes(rate) + "/s"
+    return _scaled(rate, 1000, ("B/s", "KB/s", "MB/s", "GB/s", "TB/s"))
 
 
 def format_time(seconds: float) -> str:
-    return "0" if seconds < 1e-9 else _scaled(seconds * 1e9, 1000, ("ns", "us", "ms", "s"))
+    return "0 s" if seconds < 1e-9 else _scaled(seconds * 1e9, 1000, ("ns", "us", "ms", "s"))
 
 
 def format_count(count: float) -> str:

@@ -103,6 +103,7 @@ def _omissions(config: Config, outer: dict[str, Any]) -> list[str]:
 def _llama_like_layer(config: Config, family: str, index: int) -> Layer:
     traits = config.defaults
     bias = _obeyed(config, "mlp_bias")
+    mlp: Mlp | None
     if not _has_experts(config, index):
         key = "intermediate_size_mlp" if family == "llama4" else "intermediate_size"
         mlp, experts = Mlp(width=config.number(key), bias=bias), None

@@ -37,9 +37,9 @@ def routed_experts(site: Site, experts: Experts) -> Flow:
     up, down = (linear.shard(part.expert_tp) for linear in experts.each.linears(hidden))
 
     # Tokens are sorted by destination, and again by expert if a rank holds several.
-    sorts = 1 + (part.ep > 1 and here > 1 and site.training.dispatcher != "deepep")
-    sort = (Stream(4 * rows * hidden * sorts, 2 * sorts),)
+    twice = part.ep > 1 and here > 1 and site.training.dispatcher != "deepep"
     copies = rows * hidden
+    sort = (Stream(2 * copies * (1 + 1 / experts.top_k + 2 * twice), 2 + 2 * twice),)
     there, back = _transfers(site, experts, sent * hidden, imbalance)
     # Megatron weights a token's copies inside the activation. Otherwise the outputs are kept.
     outputs = 0 if site.framework.megatron_kernels else 2 * sent * hidden

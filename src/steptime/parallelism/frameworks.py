@@ -83,7 +83,8 @@ class Framework(Struct, frozen=True, kw_only=True):
     """One QKV and one gate-and-up matrix, fused activation and RoPE, a padded vocabulary
     and a loss computed in place."""
     fused_accumulation: bool = False
-    fp8_gathers: bool = False
+    transformer_engine: bool = False
+    """cuDNN attention, and fp8 casts that are fused and come before the TP gather."""
     dropout: bool = False
     selective: Selective = "elementwise"
 
@@ -129,7 +130,7 @@ _MEGATRON = Framework(
     fused_norm=True,
     megatron_kernels=True,
     fused_accumulation=True,
-    fp8_gathers=True,
+    transformer_engine=True,
     selective="attention",
 )
 _MEGATRON_LEGACY = replace(
@@ -146,7 +147,7 @@ _MEGATRON_LEGACY = replace(
     scatters_handoff=True,
     flash_attention=False,
     fused_accumulation=False,
-    fp8_gathers=False,
+    transformer_engine=False,
     dropout=True,
 )
 _DEEPSPEED = Framework(

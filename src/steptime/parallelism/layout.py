@@ -50,7 +50,7 @@ class LayoutOptions(TypedDict, total=False):
     pp: Count
     vpp: Count
     schedule: Schedule
-    stage_layers: str | list[int] | tuple[int, ...]
+    stage_layers: str
     ep: Count
     expert_tp: Count
     micro_batch: Count

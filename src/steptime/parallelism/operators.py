@@ -39,24 +39,30 @@ def projection(
     """`linears` are already sharded. With `experts`, the rows are spread over that many."""
     fp8 = site.fp8 if fp8 is None else fp8
     batch, grouped = max(1, experts), experts > 1
-    m = rows / batch
+    m, recipe = rows / batch, site.training.fp8_recipe
+    rowwise = fp8 and recipe in ("rowwise", "blockwise")
     forward: list[Kernel] = []
     to_input: list[Kernel] = []
     to_weight: list[Kernel] = []
     for linear in linears:
         k, whole = linear.inputs, site.framework.megatron_kernels or not linear.parts[1:]
         for n in (linear.outputs,) if whole else linear.parts:
-            forward.append(Matmul(m, n, k, batch, fp8, grouped))
-            to_input.append(Matmul(m, k, n, batch, fp8, grouped))
-            to_weight.append(Matmul(n, k, m, batch, fp8, grouped))
+            forward.append(Matmul(m, n, k, batch, fp8, grouped, rowwise))
+            to_input.append(Matmul(m, k, n, batch, fp8, grouped, rowwise))
+            to_weight.append(Matmul(n, k, m, batch, fp8, grouped, rowwise))
         if linear.bias:
             to_weight += _passes(rows * linear.outputs, 1, 1)
         if fp8:
-            # Find the scale, then write the tensor and its transpose at one byte each.
-            passes = 2 if site.training.fp8_recipe == "delayed" else 3
-            weights = 0 if site.framework.fp8_gathers else batch * k * linear.outputs
-            forward += _passes(rows * k + weights, passes, 2)
-            to_input += _passes(rows * linear.outputs, passes, 2)
+            # Find the scale, then write the tensor and its transpose at one byte each. Rows and
+            # columns have different scales, so a rowwise recipe does it all twice.
+            passes = 6.0 if recipe == "rowwise" else 3.0
+            weights = batch * k * linear.outputs
+            if site.framework.transformer_engine:
+                # It casts weights once a step, and the rest in the kernel that made them,
+                # but for block scaling.
+                passes, weights = (2.0 if recipe in ("mx", "blockwise") else 0.5), 0
+            forward += _passes(rows * k + weights, passes, 1)
+            to_input += _passes(rows * linear.outputs, passes, 1)
     saved = 2 * rows * sum(linear.outputs for linear in linears) if role in ("qkv", "up") else 0
     return Projection(
         role, Compute(tuple(forward)), Compute(tuple(to_input)), Compute(tuple(to_weight)), saved
@@ -132,10 +138,11 @@ def attention_kernels(
         )
     if site.training.flash_attention:
         keys, dim = attention.keys_seen(seq_len) / calls, attention.head_dim
+        portable = not site.framework.transformer_engine
         # Backward repeats the score product: five matmuls to the forward's two.
         return (
-            (FusedAttention(flops, dim, keys, False, calls),),
-            (FusedAttention(2.5 * flops, dim, keys, True, 3 * calls),),
+            (FusedAttention(flops, dim, keys, False, calls, portable),),
+            (FusedAttention(2.5 * flops, dim, keys, True, 3 * calls, portable),),
             0.0,
         )
     # Unfused attention computes the whole square, masked or not.
@@ -143,12 +150,19 @@ def attention_kernels(
     scores = batch * queries * seq_len
     to_scores = Matmul(queries, seq_len, attention.head_dim, batch)
     from_scores = Matmul(queries, attention.value_dim, seq_len, batch)
-    passes = 2 if site.framework.megatron_kernels or site.training.compile else 8
+    # Megatron's softmax kernel skips the masked half, and needs its batch in fours.
+    fused = (site.framework.megatron_kernels and batch % 4 == 0) or site.training.compile
+    passes, launches = (1.5, 2) if fused else (8, 8)
     dropout = 2.5 * site.framework.dropout
     copies = _passes(batch * queries * attention.head_dim, 4, 2)
     return (
-        (to_scores, *_passes(scores, passes + dropout, 2), from_scores, *copies),
-        (to_scores, *[from_scores] * 3, *_passes(scores, passes + 1 + dropout, 2), *copies * 2),
+        (to_scores, *_passes(scores, passes + dropout, launches), from_scores, *copies),
+        (
+            to_scores,
+            *[from_scores] * 3,
+            *_passes(scores, 4 / 3 * passes + dropout, launches),
+            *copies,
+        ),
         scores * (5 if dropout else 2),
     )
 

@@ -45,12 +45,27 @@ def resolve_job(
         ep=ep,
         expert_tp=options.get("expert_tp", expert_tp) if model.experts else tp,
         micro_batch=micro_batch,
-        recompute=options.get("recompute", "selective" if "selective" in training_options else "none"),
+        recompute=options.get(
+            "recompute", "selective" if "selective" in training_options else "none"
+        ),
         schedule="interleaved" if vpp > 1 and schedule == "1f1b" else schedule,
         reshard=zero == 3 and (pp == 1 if reshard is None else reshard),
         bucket_bytes=bucket_bytes(training, parse_bucket(options), zero, dp * cp),
         stage_layers=stage_layers,
     )
+
+
+def search_pins(options: LayoutOptions, training: TrainingOptions, node_gpus: int) -> LayoutOptions:
+    """The layout flags that a search holds fixed, with what they imply. `gpus` is always set."""
+    pins = options.copy()
+    if "selective" in training:
+        pins.setdefault("recompute", "selective")
+    if stage_layers := parse_stage_layers(options):
+        pins.setdefault("pp", max(1, len(stage_layers) // pins.get("vpp", 1)))
+    if "gpus" not in pins:
+        tp, cp, pp = pins.get("tp", 1), pins.get("cp", 1), pins.get("pp", 1)
+        pins["gpus"] = _data_degree(pins, tp, cp, pp, node_gpus) * tp * cp * pp
+    return pins
 
 
 def _data_degree(options: LayoutOptions, tp: int, cp: int, pp: int, node_gpus: int) -> int:

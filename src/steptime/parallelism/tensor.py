@@ -78,7 +78,9 @@ def _call(
     site: Site, op: Op, tensor: str, elements: float, overlap: bool, into: Projection | None = None
 ) -> Collective:
     """Transformer Engine casts to fp8 before it gathers the input of an fp8 matmul."""
-    fp8 = site.fp8 and site.framework.fp8_gathers and into is not None and into.role != "kept"
+    fp8 = (
+        site.fp8 and site.framework.transformer_engine and into is not None and into.role != "kept"
+    )
     dtype = "fp8" if fp8 else site.training.dtype
     return site.call(op, tensor, elements, site.part.tp_group, dtype=dtype, overlap=overlap)
 

@@ -189,4 +189,6 @@ def _mlp_block(site: Site, layer: Layer) -> Flow:
         opening = closing = _NO_MATMUL
     else:
         return chain(before, after)
-    return chain(before, column_split(site, opening, hidden), inside, row_split(site, closing), after)
+    return chain(
+        before, column_split(site, opening, hidden), inside, row_split(site, closing), after
+    )

@@ -1,14 +1,13 @@
 """From a flat set of options to a model, a cluster and the settings of a job."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from msgspec import Struct
 
 from steptime.cluster.build import build_cluster
 from steptime.cluster.cluster import Cluster
-from steptime.cluster.files import FabricFiles
+from steptime.cluster.files import FabricFiles, PathLike
 from steptime.cluster.options import ClusterOptions
 from steptime.core.errors import InputError, flag
 from steptime.core.options import checked, option_types
@@ -18,8 +17,6 @@ from steptime.models.reshape import ShapeOptions
 from steptime.parallelism.layout import LayoutOptions
 from steptime.parallelism.training import TrainingOptions
 
-PathLike = str | os.PathLike[str]
-Paths = PathLike | Sequence[PathLike]
 _T = TypeVar("_T")
 
 
@@ -37,10 +34,6 @@ class Job(Struct, frozen=True, kw_only=True):
 def only(options: Mapping[str, Any], schema: type[_T]) -> _T:
     names = option_types(cast(type, schema))
     return cast(_T, {name: value for name, value in options.items() if name in names})
-
-
-def as_paths(paths: Paths | None) -> Sequence[PathLike]:
-    return [paths] if isinstance(paths, str | os.PathLike) else paths or []
 
 
 def read_job(

@@ -1,12 +1,13 @@
 """A table of training runs: the settings of each, and what was measured, if anything."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypedDict, get_args, get_origin
+from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 
 from msgspec import Meta, Struct
 
 from steptime.cluster.cluster import Cluster
 from steptime.cluster.files import FabricFiles
+from steptime.cluster.options import ClusterOptions
 from steptime.core.errors import InputError, suggestion
 from steptime.core.findings import Finding
 from steptime.core.options import checked, option_types
@@ -17,7 +18,7 @@ from steptime.parallelism.layout import Layout
 from steptime.parallelism.resolve import resolve_job
 from steptime.parallelism.rules import check_priceable
 from steptime.parallelism.training import Training
-from steptime.planning.job import JobOptions, read_job
+from steptime.planning.job import JobOptions, only, read_job
 
 MAX_TABLE_BYTES = 32 * MIB
 MemoryKind = Literal["allocated", "reserved", "nvidia-smi"]
@@ -36,6 +37,7 @@ class Run(Struct, frozen=True, kw_only=True, eq=False):
     line: int
     model: Model
     cluster: Cluster
+    cluster_options: dict[str, Any]
     training: Training
     layout: Layout
     step_time_s: float | None
@@ -107,6 +109,7 @@ def _run(row: TableRow, table: Table, path: Path, files: FabricFiles) -> Run:
         line=row.line,
         model=job.model,
         cluster=job.cluster,
+        cluster_options=dict(checked(only(options, ClusterOptions), ClusterOptions)),
         training=training,
         layout=layout,
         step_time_s=values.get("step_time_s"),

@@ -35,11 +35,13 @@ class Tuning(Struct, frozen=True, kw_only=True):
 
     matmul_efficiency: float
     fp8_efficiency: float
+    rowwise_efficiency: float
     grouped_efficiency: float
     matmul_ramp: float
     idle_waves: float
     unaligned_slowdown: float
     attention_efficiency: float
+    portable_attention: float
     attention_backward: float
     attention_ramp: float
     memory_efficiency: float
@@ -52,6 +54,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
     overlap_slowdown: float
     layer_overlap_slowdown: float
     skew: float
+    jitter_s: float
     straggling: float
 
 

@@ -26,6 +26,7 @@ class KernelTimer:
         )
         self._bandwidth = gpu.hbm_gb_s * 1e9 * tuning.memory_efficiency / calibration.memory_bound
         self._wave = gpu.processors * _TILE
+        self._portable_share = tuning.portable_attention if gpu.hopper_or_later else 1.0
         self._known: dict[Kernel, tuple[float, float]] = {}
 
     def time(self, kernel: Kernel) -> tuple[float, float]:
@@ -47,6 +48,8 @@ class KernelTimer:
         m, n, k, batch, tuning = kernel.m, kernel.n, kernel.k, kernel.batch, self.tuning
         outputs = m * n * batch + tuning.idle_waves * self._wave
         math_s = 2 * outputs * (k + tuning.matmul_ramp) / self._matmul_rates[kernel.fp8]
+        if kernel.rowwise:
+            math_s /= tuning.rowwise_efficiency
         if kernel.grouped:
             math_s /= tuning.grouped_efficiency
         elif (m % 8 or n % 8 or k % 8) and min(m, n, k) > 64:
@@ -59,5 +62,6 @@ class KernelTimer:
         tuning = self.tuning
         padded = 32 * math.ceil(kernel.head_dim / 32)
         rate = self._attention_rate * min(1.0, kernel.head_dim / (padded + 32) * (128 + 32) / 128)
+        rate *= self._portable_share if kernel.portable else 1.0
         rate *= kernel.keys / (kernel.keys + tuning.attention_ramp)
         return kernel.flops / (rate * (tuning.attention_backward if kernel.backward else 1.0))

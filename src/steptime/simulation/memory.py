@@ -9,7 +9,7 @@ from steptime.parallelism.derive import Stages
 from steptime.parallelism.layout import Layout
 from steptime.parallelism.training import OPTIMIZER_BYTES, Training
 from steptime.parallelism.units import EMBEDDING, FIRST_LAYER, Unit
-from steptime.simulation.schedule import warmup
+from steptime.simulation.schedule import in_flight
 
 # What the allocator caches beyond the peak, as shares of the state and of all that comes and
 # goes. When memory runs short it frees most of that, and only the stranded share is lost.
@@ -66,13 +66,11 @@ def stage_loads(
     loads, pp, vpp = [], len(stages), len(stages[0])
     firsts = {chunks: index for index, chunks in reversed(list(enumerate(stages)))}
     for chunks, stage in firsts.items():
-        in_flight = min(warmup(schedule, stage, pp, vpp, microbatches) + 1, microbatches * vpp)
-        cycles, spare = divmod(in_flight, pp * vpp)
+        counts = in_flight(schedule, stage, pp, vpp, microbatches)
         dense = experts = ends = largest = 0
         kept = head = head_working = working = 0.0
         sizes: set[int] = set()
-        for index, places in enumerate(chunks):
-            held = cycles * pp + min(pp, max(0, spare - index * pp))
+        for held, places in zip(counts, chunks, strict=True):
             for place in set(places):
                 unit, count = units[place], places.count(place)
                 dense += count * unit.dense.elements

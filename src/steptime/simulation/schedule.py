@@ -32,9 +32,16 @@ def warmup(schedule: Schedule, stage: int, stages: int, chunks: int, microbatche
     return later if chunks == 1 else 2 * later + (chunks - 1) * stages
 
 
-def play(
-    schedule: Schedule, microbatches: int, times: list[list[ChunkTimes]]
-) -> list[list[float]]:
+def in_flight(
+    schedule: Schedule, stage: int, stages: int, chunks: int, microbatches: int
+) -> list[int]:
+    """For each chunk, the micro-batches whose activations it holds as the first backward starts."""
+    passes = min(warmup(schedule, stage, stages, chunks, microbatches) + 1, microbatches * chunks)
+    cycles, spare = divmod(passes, stages * chunks)
+    return [cycles * stages + min(stages, max(0, spare - c * stages)) for c in range(chunks)]
+
+
+def play(schedule: Schedule, microbatches: int, times: list[list[ChunkTimes]]) -> list[list[float]]:
     """For each stage and chunk, when its last backward pass ends.
 
     In round t, stage s runs forward pass t - s and then backward pass t - s - warmup(s).

@@ -6,6 +6,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from steptime.cluster.cluster import Basis
+from steptime.cluster.shapes import Shape
 from steptime.core.ops import Op, bus_factor
 from steptime.core.step import Axis, Collective, Pass, Phase, RankStep, Step
 from steptime.core.units import Dtype
@@ -36,6 +37,15 @@ class CollectiveRow(Struct, frozen=True, kw_only=True):
     exposed_s: float
     basis: Basis
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(
+            ranks=self.group_size,
+            nodes=self.nodes,
+            per_node=self.ranks_per_node,
+            shared=self.nodes > 1,
+        )
+
 
 class Breakdown(Struct, frozen=True, kw_only=True):
     """The parts of a step on its busiest stage. They add up to the step time."""
@@ -50,6 +60,7 @@ class Breakdown(Struct, frozen=True, kw_only=True):
     forward_s: float
     backward_s: float
     """The two halves of `compute_s`. Backward includes recomputation."""
+    recompute_s: float
 
 
 class Simulation:
@@ -158,18 +169,24 @@ class Simulation:
             exposed[call.group.axis or "world"] += seconds
 
         compute = {"forward": 0.0, "backward": 0.0}
-        waiting_s = self.time_s - self._unhurried_s
+        waiting_s, recompute_s = self.time_s - self._unhurried_s, 0.0
         for whole, count in self._passes(rank):
             compute[whole.phase] += count * self._timing(whole).compute_s
             waiting_s += count * self._timing(whole).waiting_s
+            for section, times in self._timing(whole).sections.items():
+                if section.phase == "recompute":
+                    recompute_s += count * times * self.timeline.section(section).compute_s
         breakdown = Breakdown(
             compute_s=sum(compute.values()),
-            exposed_s={axis: seconds for axis, seconds in sorted(exposed.items()) if seconds > 1e-9},
+            exposed_s={
+                axis: seconds for axis, seconds in sorted(exposed.items()) if seconds > 1e-9
+            },
             bubble_s=max(0.0, bare_s - busy[busiest]) if len(busy) > 1 else 0.0,
             optimizer_s=update.compute_s + self._overhead_s,
             waiting_s=waiting_s,
             forward_s=compute["forward"],
             backward_s=compute["backward"],
+            recompute_s=recompute_s,
         )
         stage = busiest if stage is None else stage
         return breakdown, self._rows(self.step.ranks[stage], *added), stage

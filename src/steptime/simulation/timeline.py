@@ -5,6 +5,7 @@ there: the link does the same total work as when the two share it. So a layer ta
 time wherever it is, and is priced once.
 """
 
+import math
 from collections import defaultdict
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ class Timing(Struct, kw_only=True, eq=False):
     duration_s: float = 0.0
     compute_s: float = 0.0
     waiting_s: float = 0.0
+    launches: float = 0.0
     lead_s: float = 0.0
     """Exposed time of early collectives, which a stage can spend before its input arrives."""
     tail_s: float = 0.0
@@ -64,17 +66,20 @@ class Timeline:
         self.kernels = KernelTimer(fabric.cluster.gpu, tuning, calibration)
         self._scales = {"assumed": guess_scale, "extrapolated": guess_scale**0.4}
         self._launch_s = tuning.launch_s * calibration.host
+        nodes = max(1.0, fabric.gpus / fabric.cluster.gpus_per_node)
+        self._jitter_s = tuning.jitter_s * calibration.host * math.log2(nodes)
         self._sections: dict[Section, Timing] = {}
+
+    def busiest_bytes(self, call: Collective) -> float:
+        size_bytes = call.size_bytes * call.imbalance
+        if call.copies and (nodes := self.fabric.shape(call.group).nodes) > 1:
+            # A token crosses to a node once, however many of its experts are there.
+            size_bytes *= nodes * (1 - (1 - 1 / nodes) ** call.copies) / call.copies
+        return size_bytes
 
     def price(self, call: Collective) -> Price:
         """Of one call, as long as the busiest rank takes."""
-        shape = self.fabric.shape(call.group)
-        size_bytes = call.size_bytes * call.imbalance
-        if call.copies and shape.nodes > 1:
-            # A token crosses to a node once, however many of its experts are there.
-            visited = shape.nodes * (1 - (1 - 1 / shape.nodes) ** call.copies)
-            size_bytes *= visited / call.copies
-        price = self.fabric.price(call.op, size_bytes, shape)
+        price = self.fabric.price(call.op, self.busiest_bytes(call), self.fabric.shape(call.group))
         scale = self._scales.get(price.basis, 1.0) * self.calibration.communication
         if scale == 1:
             return price
@@ -85,6 +90,10 @@ class Timeline:
         if timing is None:
             timing = self._sections[section] = self._run(section.events, in_layer=True)
         return timing
+
+    def with_host(self, gpu_s: float, launches: float) -> float:
+        """The host launches ahead of the GPU, so its time shows only as the two get close."""
+        return float((gpu_s**16 + (launches * self._launch_s) ** 16) ** (1 / 16))
 
     def whole_pass(self, whole: Pass) -> Timing:
         timing = self._run(whole.events, in_layer=False)
@@ -110,6 +119,7 @@ class Timeline:
                 now += inner.duration_s
                 compute_s += inner.compute_s
                 waiting_s += inner.waiting_s
+                launches += inner.launches
                 links[0].shift += inner.link_s[0]
                 links[1].shift += inner.link_s[1]
             elif type(event) is Compute:
@@ -132,9 +142,9 @@ class Timeline:
                 link = links[crosses]
                 link_s[crosses] += seconds
                 calls[event] += event.count
-                launches += event.count * self.tuning.collective_launches
+                launches += (event.count if in_layer else 1) * self.tuning.collective_launches
                 if not event.overlap:
-                    skew_s = in_layer * self.tuning.skew * seconds
+                    skew_s = in_layer * (self.tuning.skew * seconds + self._jitter_s)
                     exposed[event] += seconds
                     waiting_s += skew_s
                     now += seconds + skew_s
@@ -160,15 +170,16 @@ class Timeline:
         stalled_s = sum(seconds for call, seconds in exposed.items() if call.overlap)
         hidden_s = max(0.0, overlapped_s - stalled_s - (end - now))
         tuning = self.tuning
-        extra_s = hidden_s * (tuning.layer_overlap_slowdown if in_layer else tuning.overlap_slowdown)
-        if in_layer and launches:
-            # The host runs ahead of the GPU, so its time shows only as the two get close.
-            gpu_s = now + extra_s
-            extra_s += (gpu_s**4 + (launches * self._launch_s) ** 4) ** 0.25 - gpu_s
+        extra_s = hidden_s * (
+            tuning.layer_overlap_slowdown if in_layer else tuning.overlap_slowdown
+        )
+        if not in_layer:
+            extra_s = self.with_host(now + extra_s, launches) - now
         return Timing(
             duration_s=now + extra_s,
             compute_s=compute_s + extra_s,
             waiting_s=waiting_s,
+            launches=launches,
             lead_s=sum(seconds for call, seconds in exposed.items() if call.early),
             tail_s=end - now,
             link_s=link_s,

@@ -1,0 +1,5 @@
+"""`python -m steptime`."""
+
+from steptime.cli.main import main
+
+raise SystemExit(main())

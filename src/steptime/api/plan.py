@@ -1,0 +1,176 @@
+"""`plan`: the best layouts for a job."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Unpack
+
+from msgspec import Struct
+
+from steptime.api.predict import Prediction, assumptions, prediction
+from steptime.cluster.files import PathLike, Paths, as_paths, read_fabric
+from steptime.core.errors import InputError, flag
+from steptime.core.findings import Finding, Result, worst_first
+from steptime.core.options import checked, option_types
+from steptime.core.units import format_memory, plural
+from steptime.parallelism.layout import Layout, LayoutOptions
+from steptime.parallelism.resolve import search_pins
+from steptime.parallelism.training import resolve_training
+from steptime.planning.compare import describe, layout_flags, limit, why_it_wins
+from steptime.planning.fewest import MOST_GPUS, fewest_gpus
+from steptime.planning.job import JobOptions, read_job
+from steptime.planning.search import Progress, Search
+from steptime.planning.space import Space
+from steptime.simulation.estimator import Estimator
+from steptime.simulation.simulate import Breakdown
+
+MAX_TOP = 1000
+
+
+class RankedLayout(Struct, frozen=True, kw_only=True):
+    layout: Layout
+    step_time_s: float
+    step_time_range_s: tuple[float, float]
+    tokens_per_s: float
+    mfu: float
+    peak_memory_bytes: int
+    reserved_memory_bytes: int
+    tight: bool
+    """It fits with little to spare."""
+    breakdown: Breakdown
+    limited_by: str
+    command: str
+    """The `predict` command for this layout."""
+
+
+class Plan(Result, frozen=True, kw_only=True):
+    model: str
+    parameters: int
+    active_parameters: int
+    gpu: str
+    gpus: int
+    framework: str
+    seq_len: int
+    global_batch: int
+    considered: int
+    """Legal layouts. Those not `priced` in full were ruled out by memory or by a bound."""
+    priced: int
+    layouts: list[RankedLayout]
+    reason: str
+    """Why the first beats the second."""
+    closest: RankedLayout | None
+    """Where nothing fits: the layout that needs least memory."""
+    fewest_gpus: int | None
+    """Where nothing fits: the fewest GPUs on which something does."""
+    assumptions: list[str]
+
+
+def plan(
+    model: PathLike | None = None,
+    *,
+    fabric: Paths | None = None,
+    top: int = 5,
+    progress: Progress | None = None,
+    **options: Unpack[JobOptions],
+) -> Plan:
+    """Search the legal layouts, with any layout option held fixed, and rank those that fit."""
+    if not 1 <= top <= MAX_TOP:
+        raise InputError(f"--top is {top}, but must be from 1 to {MAX_TOP:,}.")
+    job = read_job(model, options, read_fabric(fabric))
+    pins = search_pins(job.layout, job.training, job.cluster.gpus_per_node)
+    gpus = pins["gpus"]
+
+    def estimator_for(count: int) -> Estimator:
+        default_batch = count * pins.get("micro_batch", 1)
+        training = resolve_training(job.training, job.model, default_batch)
+        return Estimator(job.model, training, job.cluster, count)
+
+    estimator = estimator_for(gpus)
+    training = estimator.training
+    space = Space(job.model, training, pins, gpus, estimator.fabric.node_size)
+    outcome = Search(estimator, space, top).run(progress)
+    if not outcome.considered:
+        raise InputError(f"No layout of {plural(gpus, 'GPU')} is legal. {space.problem}")
+
+    fixed = {**checked(options, JobOptions), "global_batch": training.global_batch}
+    start = _command_start(model, fabric, fixed)
+    layouts = [each.layout for each in outcome.best] or filter(None, [outcome.closest])
+    predictions = [prediction(job, estimator, layout) for layout in layouts]
+    ranked = [_ranked(each, start) for each in predictions]
+    findings, fewest, reason = list(predictions[0].findings), None, ""
+    if not outcome.best:
+        fewest = fewest_gpus(estimator_for, pins, gpus, job.cluster.gpus_per_node)
+        findings = [_nothing_fits(predictions[0], fewest, len(job.layout.keys() - {"gpus"}))]
+        findings += [each for each in predictions[0].findings if each.code == "approximate_model"]
+    elif len(ranked) > 1:
+        first, second = outcome.best[:2]
+        reason = why_it_wins(first, second, ranked[0].breakdown, ranked[1].breakdown)
+    return Plan(
+        findings=worst_first(findings),
+        model=job.model.name,
+        parameters=job.model.parameters,
+        active_parameters=job.model.active_parameters,
+        gpu=job.cluster.gpu.name,
+        gpus=gpus,
+        framework=training.framework.name,
+        seq_len=training.seq_len,
+        global_batch=training.global_batch,
+        considered=outcome.considered,
+        priced=outcome.priced,
+        layouts=ranked if outcome.best else [],
+        reason=reason,
+        closest=None if outcome.best else ranked[0],
+        fewest_gpus=fewest.gpus if fewest else None,
+        assumptions=predictions[0].assumptions
+        if outcome.best
+        else assumptions(job, estimator, None),
+    )
+
+
+def _command_start(
+    model: PathLike | None, fabric: Paths | None, options: Mapping[str, object]
+) -> list[str]:
+    words = ["steptime", "predict", *([] if model is None else [str(model)])]
+    for path in as_paths(fabric):
+        words += ["--fabric", str(path)]
+    for name, value in options.items():
+        if name in option_types(LayoutOptions):
+            continue
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words += [flag(name), str(value).removesuffix(".0")]
+    return words
+
+
+def _ranked(each: Prediction, start: list[str]) -> RankedLayout:
+    return RankedLayout(
+        layout=each.layout,
+        step_time_s=each.step_time_s,
+        step_time_range_s=each.step_time_range_s,
+        tokens_per_s=each.tokens_per_s,
+        mfu=each.mfu,
+        peak_memory_bytes=each.peak_memory_bytes,
+        reserved_memory_bytes=each.reserved_memory_bytes,
+        tight=each.memory.tight,
+        breakdown=each.breakdown,
+        limited_by=limit(each.breakdown, each.step_time_s),
+        command=shlex.join([*start, *layout_flags(each.layout)]),
+    )
+
+
+def _nothing_fits(closest: Prediction, fewest: Layout | None, pinned: int) -> Finding:
+    if fewest:
+        fix = f"The fewest GPUs that would do is {fewest.gpus:,}: {describe(fewest)}."
+    else:
+        fix = f"Nothing was found on up to {MOST_GPUS:,} GPUs at this batch size and length."
+    memory = closest.memory
+    return Finding(
+        code="out_of_memory",
+        severity="error",
+        message=f"No layout fits on {plural(closest.gpus, 'GPU')}.",
+        evidence=f"The closest ({describe(closest.layout)}) needs "
+        f"{format_memory(memory.needed_bytes)} a GPU, and the GPU has "
+        f"{format_memory(memory.capacity_bytes)}.",
+        fix=f"{fix} Or {'free a layout flag, or ' * bool(pinned)}cut memory with --fused-loss, "
+        "--optimizer adam-8bit or a shorter --seq-len.",
+    )

@@ -1,0 +1,167 @@
+"""`predict`: one layout."""
+
+from typing import Unpack
+
+from msgspec import Struct
+
+from steptime.checks.communication import PricedStep, communication_findings
+from steptime.checks.job import memory_findings, model_findings, pipeline_findings
+from steptime.cluster.files import PathLike, Paths, read_fabric
+from steptime.cluster.provenance import provenance
+from steptime.core.errors import InputError
+from steptime.core.findings import Result, worst_first
+from steptime.core.units import listing, plural
+from steptime.parallelism.layout import Layout
+from steptime.parallelism.resolve import resolve_job
+from steptime.parallelism.rules import check_layout
+from steptime.parallelism.units import FIRST_LAYER
+from steptime.planning.job import Job, JobOptions, read_job
+from steptime.simulation.estimator import Estimator
+from steptime.simulation.memory import Memory
+from steptime.simulation.simulate import Breakdown, CollectiveRow
+from steptime.simulation.uncertainty import gpu_was_fitted, step_time_range
+
+
+class Stage(Struct, frozen=True, kw_only=True):
+    layers: list[int]
+    """In each of its chunks."""
+    busy_s: float
+    """In its forward and backward passes."""
+
+
+class Prediction(Result, frozen=True, kw_only=True):
+    model: str
+    parameters: int
+    active_parameters: int
+    gpu: str
+    gpus: int
+    framework: str
+    seq_len: int
+    global_batch: int
+    microbatches: int
+    layout: Layout
+    step_time_s: float
+    step_time_range_s: tuple[float, float]
+    tokens_per_s: float
+    mfu: float
+    """Model FLOPs, with causal attention and no recomputation, over the bf16 peak."""
+    breakdown: Breakdown
+    peak_memory_bytes: int
+    reserved_memory_bytes: int
+    fits: bool
+    memory: Memory
+    stages: list[Stage]
+    stage: int
+    """The pipeline stage that `collectives` describes."""
+    collectives: list[CollectiveRow]
+    assumptions: list[str]
+
+
+def predict(
+    model: PathLike | None = None,
+    *,
+    fabric: Paths | None = None,
+    stage: int | None = None,
+    **options: Unpack[JobOptions],
+) -> Prediction:
+    """The collectives, time and memory of one step. Options are the job flags."""
+    job = read_job(model, options, read_fabric(fabric))
+    training, layout = resolve_job(job.model, job.training, job.layout, job.cluster.gpus_per_node)
+    check_layout(job.model, training, layout)
+    if stage is not None and not 0 <= stage < layout.pp:
+        raise InputError(f"--stage is {stage}, but must be from 0 to {layout.pp - 1}.")
+    return prediction(job, Estimator(job.model, training, job.cluster, layout.gpus), layout, stage)
+
+
+def prediction(
+    job: Job, estimator: Estimator, layout: Layout, stage: int | None = None
+) -> Prediction:
+    model, training, cluster = estimator.model, estimator.training, estimator.cluster
+    simulation, memory = estimator.simulate(layout), estimator.memory(layout)
+    breakdown, rows, stage = simulation.explain(stage)
+    priced = PricedStep(simulation.time_s, breakdown, rows, estimator.fabric)
+    tokens_per_s = training.global_batch * training.seq_len / simulation.time_s
+    peak = layout.gpus * cluster.gpu.bf16_peak_tflops * 1e12
+    stages = estimator.workload.stages(layout.pp, layout.vpp, layout.stage_layers)
+    return Prediction(
+        findings=worst_first(
+            [
+                *memory_findings(memory, layout, training),
+                *communication_findings(priced),
+                *pipeline_findings(priced, layout, simulation.step.microbatches),
+                *model_findings(model, training),
+                *cluster.findings,
+            ]
+        ),
+        model=model.name,
+        parameters=model.parameters,
+        active_parameters=model.active_parameters,
+        gpu=cluster.gpu.name,
+        gpus=layout.gpus,
+        framework=training.framework.name,
+        seq_len=training.seq_len,
+        global_batch=training.global_batch,
+        microbatches=simulation.step.microbatches,
+        layout=layout,
+        step_time_s=simulation.time_s,
+        step_time_range_s=step_time_range(estimator, simulation),
+        tokens_per_s=tokens_per_s,
+        mfu=tokens_per_s * model.flops_per_token(training.seq_len) / peak,
+        breakdown=breakdown,
+        peak_memory_bytes=memory.allocated_bytes,
+        reserved_memory_bytes=memory.reserved_bytes,
+        fits=memory.fits,
+        memory=memory,
+        stages=[
+            Stage(
+                layers=[sum(p >= FIRST_LAYER for p in places) for places in chunks], busy_s=busy_s
+            )
+            for chunks, busy_s in zip(stages, simulation.stage_busy_s(), strict=True)
+        ],
+        stage=stage,
+        collectives=rows,
+        assumptions=[
+            *provenance(estimator.fabric, [(row.op, row.shape, row.basis) for row in rows]),
+            *assumptions(job, estimator, layout),
+        ],
+    )
+
+
+def assumptions(job: Job, estimator: Estimator, layout: Layout | None) -> list[str]:
+    training, cluster = estimator.training, estimator.cluster
+    framework, calibration = training.framework.name, cluster.calibration
+    if calibration:
+        other = calibration.framework not in ("", framework)
+        kernels = f"calibrated on {plural(calibration.runs, 'run')} of yours" + other * (
+            f", which used {calibration.framework} and not {framework}"
+        )
+    elif gpu_was_fitted(cluster.gpu.chip):
+        kernels = "modelled, with rates fitted to published runs on this GPU generation"
+    else:
+        kernels = f"modelled from the datasheet: no published run on {cluster.gpu.name} checks them"
+    recipe = [
+        f"{training.precision} matmuls",
+        f"{training.grad_dtype} gradients",
+        training.optimizer,
+        "flash attention" if training.flash_attention else "unfused attention",
+        "compiled layers" if training.compile else "fused norms" * training.fused_norm,
+        "a fused loss" if training.fused_loss else "an unfused loss",
+    ]
+    notes = [
+        f"Kernel times are {kernels}. The range should hold about 80% of real runs.",
+        f"Trainer: {framework}, with {listing(filter(None, recipe), 'and')}.",
+    ]
+    if layout and layout.recompute == "selective":
+        notes.append(f"Selective recompute is --selective {training.selective}.")
+    if estimator.model.experts and "imbalance" not in job.training:
+        notes.append("Experts are evenly loaded. Real routers are not: try --imbalance 1.3.")
+    elif layout and training.imbalance > layout.ep:
+        notes.append(f"With ep {layout.ep}, no rank can get more than {layout.ep} times the mean.")
+    defaults = [
+        f"--gpus {estimator.gpus}" * (not job.layout.keys() & {"gpus", "dp"}),
+        f"--seq-len {training.seq_len}" * ("seq_len" not in job.training),
+        f"--global-batch {training.global_batch}" * ("global_batch" not in job.training),
+    ]
+    if any(defaults):
+        notes.append(f"Not given, so taken as {listing(filter(None, defaults), 'and')}.")
+    return [*notes, *cluster.assumptions, *estimator.model.omissions]

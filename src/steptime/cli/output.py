@@ -1,0 +1,47 @@
+"""Printing a result, and showing progress while it is worked out."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import msgspec
+
+from steptime.core.findings import Result
+from steptime.report.page import Page
+
+_QUIET_S = 1.0
+_LOG_EVERY_S = 10.0
+_R = TypeVar("_R", bound=Result)
+
+
+def show(result: _R, draw: Callable[[Page, _R], None], as_json: bool) -> int:
+    """Print the result, and return the exit status."""
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(result)).decode())
+    else:
+        draw(Page(sys.stdout), result)
+    return int(any(finding.severity == "error" for finding in result.findings))
+
+
+@contextmanager
+def progress(template: str) -> Iterator[Callable[[int, int], None]]:
+    """One line on stderr that a terminal rewrites, and a log gets now and then."""
+    terminal = sys.stderr.isatty()
+    due = time.monotonic() + (_QUIET_S if terminal else _LOG_EVERY_S)
+
+    def report(first: int, second: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + (0.1 if terminal else _LOG_EVERY_S)
+            line = template.format(first, second)
+            print(
+                f"\r{line}\x1b[K" if terminal else f"{line}\n", end="", file=sys.stderr, flush=True
+            )
+
+    try:
+        yield report
+    finally:
+        if terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,81 @@
+"""Fitting four factors to a user's own runs.
+
+One factor is shared, and each kind of work may stray from it by about its `_SPREAD`. So a
+single run moves everything together, and the kinds part only as more runs tell them apart.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from steptime.cluster.cluster import Calibration
+from steptime.cluster.fabric import Fabric
+from steptime.parallelism.derive import Workload
+from steptime.planning.runs import Run
+from steptime.simulation.constants import Constants, tuning_for
+from steptime.simulation.simulate import Simulation
+from steptime.simulation.timeline import Timeline
+
+# Standard deviations of logarithms: the shared factor, then each kind's own, and a run's noise.
+_SHARED = 0.2
+_SPREAD = {"compute": 0.06, "memory_bound": 0.2, "host": 0.3, "communication": 0.25}
+_NOISE = 0.025
+MOST_FACTOR = 2.5
+# A run this far from its prediction has a wrong cell or a fault, and would teach nothing.
+OUTLIER = 3.0
+MAX_RUNS = 200
+
+
+class _Case:
+    def __init__(self, run: Run, constants: Constants | None) -> None:
+        self.run = run
+        self._step = Workload(run.model, run.training).step(run.layout)
+        self._fabric = Fabric(run.cluster, run.layout.gpus)
+        self._tuning = tuning_for(run.cluster.gpu.chip, run.training.framework.name, constants)
+
+    def log_error(self, logs: Sequence[float]) -> float:
+        timeline = Timeline(self._fabric, self._tuning, _calibration(logs))
+        return math.log(Simulation(self._step, timeline).time_s / (self.run.step_time_s or 1))
+
+
+def _calibration(logs: Sequence[float], runs: Sequence[Run] = ()) -> Calibration:
+    compute, memory_bound, host, communication = (round(math.exp(log), 6) for log in logs)
+    return Calibration(
+        compute=compute,
+        memory_bound=memory_bound,
+        host=host,
+        communication=communication,
+        runs=len(runs),
+        gpu=runs[0].cluster.gpu.name if runs else "",
+        framework=runs[0].training.framework.name if runs else "",
+    )
+
+
+def fit_calibration(
+    runs: Sequence[Run], constants: Constants | None = None
+) -> tuple[Calibration | None, list[Run]]:
+    """The calibration, if any run is usable, and the runs left out as outliers."""
+    import numpy as np
+
+    logs = np.zeros(len(_SPREAD))
+    every = [_Case(run, constants) for run in runs[:: -(-len(runs) // MAX_RUNS)]]
+    first = [case.log_error(logs.tolist()) for case in every]
+    cases = [case for case, e in zip(every, first, strict=True) if abs(e) < math.log(OUTLIER)]
+    outliers = [case.run for case in every if case not in cases]
+    if not cases:
+        return None, outliers
+
+    def errors(at: "np.ndarray[tuple[int, ...], np.dtype[np.float64]]") -> list[float]:
+        return [case.log_error(at.tolist()) for case in cases]
+
+    most = math.log(MOST_FACTOR)
+    logs -= np.clip(median(errors(logs)), -most, most)
+    precision = np.linalg.inv(_SHARED**2 + np.diag(np.square(list(_SPREAD.values()))))
+    for _ in range(5):
+        now = np.array(errors(logs))
+        slopes = np.array([(errors(logs + 0.02 * e) - now) / 0.02 for e in np.eye(len(logs))]).T
+        # Student-t weights, so that one odd run among several counts for little.
+        weighted = slopes.T / (_NOISE**2 + now**2 / 2)
+        logs -= np.linalg.solve(weighted @ slopes + precision, weighted @ now + precision @ logs)
+        np.clip(logs, -most, most, out=logs)
+    return _calibration(logs.tolist(), [case.run for case in cases]), outliers

@@ -1,0 +1,101 @@
+"""Putting layouts, and the differences between them, into words."""
+
+from steptime.core.units import format_time
+from steptime.parallelism.layout import Layout
+from steptime.planning.search import TIE, Priced, complexity
+from steptime.simulation.simulate import Breakdown
+
+
+def describe(layout: Layout) -> str:
+    sharding = ("DDP", "ZeRO-1", "ZeRO-2", "FSDP")[layout.zero]
+    if layout.shard_group:
+        sharding += f" in groups of {layout.shard_group}"
+    if layout.zero == 3 and not layout.reshard:
+        sharding += ", no reshard"
+    degrees = [
+        f"dp {layout.dp}",
+        f"tp {layout.tp}{'+sp' * layout.sp}" * (layout.tp > 1),
+        f"cp {layout.cp}" * (layout.cp > 1),
+        f"pp {layout.pp}" * (layout.pp > 1),
+    ]
+    parts = [
+        " x ".join(filter(None, degrees)),
+        f"vpp {layout.vpp}" * (layout.vpp > 1),
+        "GPipe" * (layout.schedule == "gpipe" and layout.pp > 1),
+        f"ep {layout.ep}" * (layout.ep > 1),
+        f"expert tp {layout.expert_tp}" * (layout.expert_tp != layout.tp),
+        sharding * (layout.dp * layout.cp > 1),
+        f"micro-batch {layout.micro_batch}",
+        f"{layout.recompute} recompute" * (layout.recompute != "none"),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def layout_flags(layout: Layout) -> list[str]:
+    """Flags that give `predict` this layout under any framework's defaults."""
+    flags = ["--dp", str(layout.dp), "--zero", str(layout.zero)]
+    for name in ("shard_group", "tp", "cp", "pp", "vpp", "ep"):
+        value = getattr(layout, name)
+        if value is not None and (value > 1 or name == "shard_group"):
+            flags += ["--" + name.replace("_", "-"), str(value)]
+    flags += ["--sp" if layout.sp else "--no-sp"] * (layout.tp > 1)
+    flags += ["--reshard" if layout.reshard else "--no-reshard"] * (layout.zero == 3)
+    flags += ["--expert-tp", str(layout.expert_tp)] * (
+        layout.tp > 1 and (layout.ep > 1 or layout.expert_tp != layout.tp)
+    )
+    flags += ["--schedule", "gpipe"] * (layout.schedule == "gpipe")
+    if layout.stage_layers:
+        flags += ["--stage-layers", ",".join(map(str, layout.stage_layers))]
+    if size := layout.bucket_bytes:
+        flags += ["--bucket-size", f"{size >> 20}MiB" if size % 2**20 == 0 else str(size)]
+    return [*flags, "--micro-batch", str(layout.micro_batch), "--recompute", layout.recompute]
+
+
+def overheads(breakdown: Breakdown) -> dict[str, float]:
+    """The time that does not go on the model's own forward and backward."""
+    return {
+        **{f"{axis} communication": seconds for axis, seconds in breakdown.exposed_s.items()},
+        "pipeline bubble": breakdown.bubble_s,
+        "recomputation": breakdown.recompute_s,
+        "optimizer": breakdown.optimizer_s,
+        "waiting": breakdown.waiting_s,
+    }
+
+
+def limit(breakdown: Breakdown, time_s: float) -> str:
+    """The largest overhead. Every layout waits a little, so that is named only when large."""
+    parts = overheads(breakdown)
+    if breakdown.waiting_s < 0.1 * time_s:
+        del parts["waiting"]
+    name, seconds = max(parts.items(), key=lambda pair: pair[1])
+    overhead = f"{name} ({seconds / time_s:.0%})"
+    if seconds >= 0.05 * time_s:
+        return overhead
+    return f"compute, then {overhead}" if seconds >= 0.01 * time_s else "compute"
+
+
+def why_it_wins(winner: Priced, runner_up: Priced, ours: Breakdown, theirs: Breakdown) -> str:
+    mine, other = (
+        overheads(each) | {"compute": each.compute_s - each.recompute_s} for each in (ours, theirs)
+    )
+    gains = sorted(
+        ((other.get(name, 0.0) - mine.get(name, 0.0), name) for name in mine | other), reverse=True
+    )
+    trade = ""
+    if gains[0][0] > 0.001 * winner.time_s:
+        trade = f" It saves {format_time(gains[0][0])} of {gains[0][1]}"
+        loses = -gains[-1][0] > 0.001 * winner.time_s
+        trade += f", for {format_time(-gains[-1][0])} more {gains[-1][1]}." if loses else "."
+    lead = runner_up.time_s / winner.time_s - 1
+    if lead > TIE:
+        return f"The runner-up takes {lead:.1%} longer.{trade.replace(' It', ' The winner')}"
+    if runner_up.memory.tight and not winner.memory.tight:
+        reason = "leaves more room in memory"
+    elif complexity(winner) < complexity(runner_up):
+        reason = "is simpler"
+    else:
+        reason = "is as simple, and no slower"
+    return (
+        f"The two are within {TIE:.0%}, closer than the model can tell apart, and the winner "
+        f"{reason}.{trade}"
+    )

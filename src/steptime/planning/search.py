@@ -1,0 +1,220 @@
+"""Finding the fastest layouts that fit, best first, without pricing them all."""
+
+import gc
+import heapq
+import math
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, partial
+from itertools import count
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from steptime.core.units import GIB
+from steptime.parallelism.layout import Layout
+from steptime.planning.bounds import Bounds, PipelineBound
+from steptime.planning.space import Mesh, Pipeline, Space
+from steptime.simulation.estimator import Estimator
+from steptime.simulation.memory import Memory, StageLoad, stage_loads, worst_memory
+
+# Layouts closer than this are ranked by simplicity, as the model cannot tell them apart.
+TIE = 0.02
+_BUCKET_GAIN = 0.005
+Progress = Callable[[int, int], None]
+"""Called now and then with the legal layouts, and those priced in full so far."""
+
+
+class Priced(Struct, frozen=True):
+    layout: Layout
+    time_s: float
+    memory: Memory
+    uneven: bool
+    """Its pipeline chunks differ in their number of layers."""
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    best: list[Priced]
+    considered: int
+    priced: int
+    closest: Layout | None
+    """The layout that needs least memory, where none fits."""
+
+
+def complexity(priced: Priced) -> tuple[float, ...]:
+    """Room in memory comes first; then fewer axes, and fewer settings to get right."""
+    layout = priced.layout
+    axes = sum(degree > 1 for degree in (layout.tp, layout.cp, layout.pp, layout.ep))
+    # Sharding gradients inside a pipeline is as hard to run as another axis.
+    axes += layout.pp > 1 and layout.zero > 1
+    settings = (layout.vpp > 1) + priced.uneven + (layout.recompute != "none")
+    settings += (layout.zero > 0) + (layout.shard_group is not None)
+    spread = layout.tp * layout.cp * layout.pp
+    return priced.memory.tight, axes, settings, spread, layout.zero
+
+
+def family(layout: Layout) -> Hashable:
+    return layout.tp, layout.cp, layout.pp, layout.ep, layout.zero == 3
+
+
+def ranked(priced: Iterable[Priced], top: int, key: Callable[[Layout], Hashable]) -> list[Priced]:
+    """Again and again, the simplest of those tied with the fastest left; one for each key."""
+    left = sorted(priced, key=lambda each: (each.time_s, repr(each.layout)))
+    chosen: list[Priced] = []
+    while left and len(chosen) < top:
+        tied = [each for each in left if each.time_s <= left[0].time_s * (1 + TIE)]
+        chosen.append(min(tied, key=complexity))
+        left = [each for each in left if key(each.layout) != key(chosen[-1].layout)]
+    return chosen
+
+
+class Search:
+    """Branch and bound: always look closer at the group of layouts whose lower bound is least."""
+
+    def __init__(self, estimator: Estimator, space: Space, top: int) -> None:
+        self.estimator, self.space, self.top = estimator, space, top
+        self.bounds = Bounds(estimator, space)
+        self.meshes = list(space.meshes())
+        grids = {(m.part.tp, m.part.cp, m.pp, m.part.ep) for m in self.meshes}
+        # Near twins would fill the list, unless the flags leave little else to vary.
+        self.key: Callable[[Layout], Hashable] = family if len(grids) > 1 else lambda layout: layout
+        self._heap: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+        self._families: dict[Hashable, list[Priced]] = {}
+        self._fastest: dict[Hashable, float] = {}
+        self._cutoff_s = math.inf
+
+    def run(self, progress: Progress | None = None) -> Outcome:
+        # The search keeps millions of small objects and makes no cycles worth finding.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return self._run(progress)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _run(self, progress: Progress | None) -> Outcome:
+        considered = 0
+        for mesh in self.meshes:
+            pipelines, shardings = self.space.choices(mesh)
+            considered += len(pipelines) * len(shardings)
+            self._push(self.bounds.rough(mesh), partial(self._build, mesh))
+        for opened in count():
+            if not self._heap or self._heap[0][0] > self._cutoff_s:
+                break
+            heapq.heappop(self._heap)[2]()
+            if progress and opened % 200 == 0:
+                progress(considered, sum(map(len, self._families.values())))
+        priced = [each for members in self._families.values() for each in members]
+        best = ranked(priced, self.top, self.key)
+        return Outcome(
+            best=best,
+            considered=considered,
+            priced=len(priced),
+            closest=None if best else leanest(self.estimator, self.space, self.meshes),
+        )
+
+    def _push(self, bound_s: float, look_closer: Callable[[], None]) -> None:
+        if bound_s <= self._cutoff_s and bound_s < math.inf:
+            heapq.heappush(self._heap, (bound_s, next(self._order), look_closer))
+
+    def _build(self, mesh: Mesh) -> None:
+        bound_s = self.bounds.of_mesh(mesh)
+        self._push(bound_s, partial(self._split, mesh))
+
+    def _split(self, mesh: Mesh) -> None:
+        for pipeline in self.space.choices(mesh)[0]:
+            bound = self.bounds.of_pipeline(mesh, pipeline, played=False)
+            self._push(bound.time_s, partial(self._shard, mesh, pipeline, bound))
+
+    def _shard(self, mesh: Mesh, pipeline: Pipeline, bound: PipelineBound) -> None:
+        estimator = self.estimator
+        loads = loads_of(estimator, self.space, mesh, pipeline)
+        if max(load.activations_bytes for load in loads) > estimator.cluster.gpu.usable_gib * GIB:
+            return
+        played = cache(partial(self.bounds.of_pipeline, mesh, pipeline, played=True))
+        for sharding in self.space.choices(mesh)[1]:
+            layout = self.space.layout(mesh, pipeline, sharding)
+            memory = worst_memory(loads, estimator.training, layout, estimator.cluster.gpu)
+            if memory.fits:
+                bound_s = self.bounds.of_layout(mesh, bound, layout)
+                least = Priced(layout, bound_s, memory, is_uneven(estimator, layout))
+                self._push(least.time_s, partial(self._play, mesh, least, played))
+
+    def _play(self, mesh: Mesh, least: Priced, played: Callable[[], PipelineBound]) -> None:
+        if not self._beaten(least):
+            least = replace(least, time_s=self.bounds.of_layout(mesh, played(), least.layout))
+            self._push(least.time_s, partial(self._price, least))
+
+    def _beaten(self, least: Priced) -> bool:
+        """Its family has a layout that is clearly faster, or as fast and no more complex."""
+        key = self.key(least.layout)
+        if least.time_s > (1 + TIE) * self._fastest.get(key, math.inf):
+            return True
+        rank = complexity(least)
+        members = self._families.get(key, ())
+        return any(p.time_s < least.time_s and complexity(p) <= rank for p in members)
+
+    def _price(self, least: Priced) -> None:
+        if self._beaten(least):
+            return
+        tune_bucket = "bucket_size" not in self.space.pins
+        priced = price(self.estimator, least.layout, tune_bucket)
+        key = self.key(priced.layout)
+        self._families.setdefault(key, []).append(priced)
+        self._fastest[key] = min(priced.time_s, self._fastest.get(key, math.inf))
+        if len(self._fastest) >= self.top:
+            self._cutoff_s = (1 + TIE) * heapq.nsmallest(self.top, self._fastest.values())[-1]
+
+
+def price(estimator: Estimator, layout: Layout, tune_bucket: bool) -> Priced:
+    """With a larger bucket than the default, if that fits and is clearly faster."""
+
+    def in_full(layout: Layout) -> Priced:
+        time_s, memory = estimator.simulate(layout).time_s, estimator.memory(layout)
+        return Priced(layout, time_s, memory, is_uneven(estimator, layout))
+
+    priced = in_full(layout)
+    if not tune_bucket or layout.bucket_bytes is None:
+        return priced
+    replicas, fabric = layout.replicas(experts=False), estimator.fabric
+    if layout.zero:
+        wanted = fabric.good_bucket_bytes("reduce_scatter", fabric.shape(replicas.shard))
+    else:
+        wanted = fabric.good_bucket_bytes("all_reduce", fabric.shape(replicas.replicate))
+    if wanted <= layout.bucket_bytes:
+        return priced
+    tuned = in_full(replace(layout, bucket_bytes=wanted))
+    as_roomy = tuned.memory.fits and tuned.memory.tight == priced.memory.tight
+    return tuned if as_roomy and tuned.time_s < priced.time_s * (1 - _BUCKET_GAIN) else priced
+
+
+def is_uneven(estimator: Estimator, layout: Layout) -> bool:
+    slots = len(estimator.model.layers) + 2 * estimator.training.embedding_slot
+    return slots % (layout.pp * layout.vpp) != 0
+
+
+def loads_of(estimator: Estimator, space: Space, mesh: Mesh, pipeline: Pipeline) -> list[StageLoad]:
+    workload = estimator.workload
+    stages = workload.stages(mesh.pp, pipeline.vpp, space.stage_layers)
+    return stage_loads(workload.units(mesh.part), stages, pipeline.schedule, mesh.microbatches)
+
+
+def leanest(estimator: Estimator, space: Space, meshes: Iterable[Mesh]) -> Layout | None:
+    """The layout that needs least memory. Larger micro-batches and less recompute need more."""
+    smallest: dict[Hashable, Mesh] = {}
+    for mesh in meshes:
+        part = mesh.part
+        grid = (mesh.pp, part.tp, part.sp, part.cp, part.ep, part.expert_tp)
+        if grid not in smallest or smallest[grid].part.micro_batch == part.micro_batch:
+            smallest[grid] = mesh
+    best: tuple[int, Layout] | None = None
+    for mesh in smallest.values():
+        pipelines, shardings = space.choices(mesh)
+        loads = loads_of(estimator, space, mesh, pipelines[0])
+        for sharding in shardings:
+            layout = space.layout(mesh, pipelines[0], sharding)
+            memory = worst_memory(loads, estimator.training, layout, estimator.cluster.gpu)
+            if best is None or memory.needed_bytes < best[0]:
+                best = (memory.needed_bytes, layout)
+    return best and best[1]

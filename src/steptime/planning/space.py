@@ -1,0 +1,212 @@
+"""Every legal layout of a job, with whatever flags were given held fixed.
+
+Layouts are listed in three levels, so that a search can set aside many at once: a mesh with
+its slice, then a pipeline schedule, then a data-parallel strategy.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import product
+from typing import TypeVar, get_args
+
+from msgspec import Struct
+
+from steptime.core.step import Schedule
+from steptime.models.model import Model
+from steptime.parallelism import rules
+from steptime.parallelism.layout import Layout, LayoutOptions, Recompute, Slice
+from steptime.parallelism.resolve import (
+    bucket_bytes,
+    default_expert_tp,
+    parse_bucket,
+    parse_stage_layers,
+    resolve_zero,
+)
+from steptime.parallelism.training import Training
+
+# Past these a layout is legal but absurd. A flag can still ask for it.
+MAX_MICRO_BATCH = 64
+MAX_VPP = 16
+MIN_CONTEXT_TOKENS = 512
+
+_T = TypeVar("_T")
+
+
+class Mesh(Struct, frozen=True):
+    dp: int
+    pp: int
+    part: Slice
+    microbatches: int
+
+
+class Pipeline(Struct, frozen=True):
+    vpp: int
+    schedule: Schedule
+
+
+class Sharding(Struct, frozen=True):
+    zero: int
+    shard_group: int | None
+    reshard: bool
+    bucket_bytes: int | None
+
+
+class Space:
+    def __init__(
+        self, model: Model, training: Training, pins: LayoutOptions, gpus: int, node_size: int
+    ) -> None:
+        self.model, self.training, self.pins = model, training, pins
+        self.gpus, self.node_size = gpus, node_size
+        self.stage_layers = parse_stage_layers(pins)
+        self._bucket = parse_bucket(pins)
+        self.problem = ""
+        """Why the layout that got furthest through the rules was refused."""
+        self._furthest = -1
+        self.pipelines = cache(self._pipelines)
+        self.shardings = cache(self._shardings)
+
+    def _legal(self, rule: int, problem: str | None) -> bool:
+        if problem and rule > self._furthest:
+            self._furthest, self.problem = rule, problem
+        return not problem
+
+    def meshes(self) -> Iterator[Mesh]:
+        model, training, pins = self.model, self.training, self.pins
+        for tp, sp, cp, pp, dp in self._grids():
+            for ep, expert_tp in self._expert_grids(dp * cp * tp, tp, sp):
+                sizes = rules.divisors(max(1, training.global_batch // dp))
+                usual = [size for size in sizes if size <= MAX_MICRO_BATCH]
+                for micro_batch in _either(pins.get("micro_batch"), usual):
+                    problem = rules.batch_problem(training.global_batch, dp, micro_batch)
+                    microbatches = training.global_batch // (dp * micro_batch)
+                    if not (
+                        self._legal(4, problem)
+                        and self.pipelines(pp, microbatches)
+                        and self.shardings(dp * cp, tp, pp)
+                    ):
+                        continue
+                    for recompute in _either(pins.get("recompute"), get_args(Recompute)):
+                        part = Slice(
+                            tp=tp,
+                            sp=sp,
+                            cp=cp,
+                            ep=ep,
+                            expert_tp=expert_tp if model.experts else tp,
+                            micro_batch=micro_batch,
+                            recompute=recompute,
+                        )
+                        yield Mesh(dp, pp, part, microbatches)
+
+    def _grids(self) -> Iterator[tuple[int, bool, int, int, int]]:
+        model, training, pins, gpus = self.model, self.training, self.pins, self.gpus
+        degrees = rules.divisors(gpus)
+        contexts = [d for d in degrees if d == 1 or training.seq_len >= d * MIN_CONTEXT_TOKENS]
+        depths = [d for d in degrees if d <= len(model.layers) + 2]
+        for tp in _either(pins.get("tp"), degrees):
+            for sp in _either(pins.get("sp"), (False, True)) if tp > 1 else [False]:
+                if not self._legal(0, rules.tensor_problem(model, training, tp, sp)):
+                    continue
+                for cp in _either(pins.get("cp"), contexts):
+                    if not self._legal(1, rules.context_problem(model, training, tp, sp, cp)):
+                        continue
+                    for pp in _either(pins.get("pp"), depths):
+                        dp = pins.get("dp", max(1, gpus // (tp * cp * pp)))
+                        if dp * tp * cp * pp == gpus:
+                            yield tp, sp, cp, pp, dp
+                        else:
+                            self._legal(2, f"No dp x tp x cp x pp with these flags makes {gpus}.")
+
+    def _expert_grids(self, stage_gpus: int, tp: int, sp: bool) -> Iterator[tuple[int, int]]:
+        model, framework = self.model, self.training.framework
+        counts = rules.divisors(model.experts.count) if model.experts else [1]
+        for ep in _either(self.pins.get("ep"), counts):
+            usual = {default_expert_tp(framework, stage_gpus, tp, sp, ep)}
+            usual |= {1} if framework.name == "megatron" and ep > 1 else set()
+            for expert_tp in _either(self.pins.get("expert_tp"), sorted(usual)):
+                problem = rules.expert_problem(
+                    model, self.training, stage_gpus, tp, sp, ep, expert_tp
+                )
+                if self._legal(3, problem):
+                    yield ep, expert_tp
+
+    def _pipelines(self, pp: int, microbatches: int) -> list[Pipeline]:
+        model, training, found = self.model, self.training, []
+        for vpp in _either(self.pins.get("vpp"), range(1, MAX_VPP + 1)):
+            if not self._legal(
+                5, rules.stages_problem(model, training, pp, vpp, self.stage_layers)
+            ):
+                continue
+            # GPipe has the bubble of 1F1B and needs more memory, so it is tried only if asked for.
+            schedule = self.pins.get("schedule", "1f1b")
+            if (
+                vpp > 1
+                and schedule == "1f1b"
+                and ("vpp" in self.pins or "schedule" not in self.pins)
+            ):
+                schedule = "interleaved"
+            problem = rules.pipeline_problem(model, training, pp, vpp, schedule, microbatches)
+            if self._legal(6, problem):
+                found.append(Pipeline(vpp, schedule))
+        return found
+
+    def _shardings(self, replicas: int, tp: int, pp: int) -> list[Sharding]:
+        framework = self.training.framework
+        found: list[Sharding] = []
+        pinned_zero, pinned_reshard = resolve_zero(framework, self.pins)
+        zeros = _either(pinned_zero, sorted(framework.zero_stages))
+        # Hybrid groups are worth trying where they fill whole nodes.
+        hybrid = [
+            size
+            for size in rules.divisors(replicas)[1:-1]
+            if size * tp % self.node_size == 0 and framework.hybrid_sharding
+        ]
+        for zero in zeros:
+            if replicas == 1 and found and "shard_group" not in self.pins:
+                break
+            groups: Sequence[int | None] = [None, *(hybrid if zero == 3 else ())]
+            if (pinned := self.pins.get("shard_group")) is not None:
+                groups = [pinned]
+            reshards = _either(pinned_reshard, (True, False)) if zero == 3 else [False]
+            for group, reshard in product(groups, reshards):
+                if self._legal(7, rules.sharding_problem(framework, replicas, pp, zero, group)):
+                    bucket = bucket_bytes(self.training, self._bucket, zero, replicas)
+                    found.append(
+                        Sharding(zero, None if group == replicas else group, reshard, bucket)
+                    )
+        return found
+
+    def choices(self, mesh: Mesh) -> tuple[list[Pipeline], list[Sharding]]:
+        return (
+            self.pipelines(mesh.pp, mesh.microbatches),
+            self.shardings(mesh.dp * mesh.part.cp, mesh.part.tp, mesh.pp),
+        )
+
+    def layout(self, mesh: Mesh, pipeline: Pipeline, sharding: Sharding) -> Layout:
+        part = mesh.part
+        return Layout(
+            dp=mesh.dp,
+            zero=sharding.zero,
+            shard_group=sharding.shard_group,
+            tp=part.tp,
+            sp=part.sp,
+            cp=part.cp,
+            pp=mesh.pp,
+            vpp=pipeline.vpp,
+            ep=part.ep,
+            expert_tp=part.expert_tp,
+            micro_batch=part.micro_batch,
+            recompute=part.recompute,
+            schedule=pipeline.schedule,
+            reshard=sharding.reshard,
+            bucket_bytes=sharding.bucket_bytes,
+            stage_layers=self.stage_layers,
+        )
+
+    def layouts(self) -> Iterator[Layout]:
+        for mesh in self.meshes():
+            for pipeline, sharding in product(*self.choices(mesh)):
+                yield self.layout(mesh, pipeline, sharding)
+
+
+def _either(pinned: _T | None, usual: Sequence[_T]) -> Sequence[_T]:
+    return usual if pinned is None else [pinned]

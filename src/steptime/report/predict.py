@@ -1,0 +1,143 @@
+"""Drawing a prediction."""
+
+from collections import defaultdict
+from itertools import groupby
+
+from steptime.api.plan import Plan
+from steptime.api.predict import Prediction
+from steptime.core.units import (
+    format_bytes,
+    format_count,
+    format_memory,
+    format_size,
+    format_time,
+    plural,
+)
+from steptime.planning.compare import describe
+from steptime.report.page import Page
+from steptime.simulation.simulate import CollectiveRow
+
+_WHEN = {"forward": "fwd", "recompute": "refwd", "backward": "bwd", "update": "update"}
+
+
+def draw_job(page: Page, job: Prediction | Plan) -> None:
+    size = format_count(job.parameters)
+    if job.active_parameters != job.parameters:
+        size += f", {format_count(job.active_parameters)} active"
+    page.line(
+        f"{job.model} ({size}) on {job.gpus:,} x {job.gpu}, "
+        f"{job.global_batch:,} x {job.seq_len:,} tokens a step"
+    )
+
+
+def speed(time_s: float, time_range_s: tuple[float, float], tokens_per_s: float, mfu: float) -> str:
+    low, high = map(format_time, time_range_s)
+    return (
+        f"{format_time(time_s)} a step ({low} to {high}), "
+        f"{format_count(tokens_per_s)} tokens/s, {mfu:.1%} MFU"
+    )
+
+
+def draw_prediction(page: Page, result: Prediction) -> None:
+    memory = result.memory
+    page.line(
+        speed(result.step_time_s, result.step_time_range_s, result.tokens_per_s, result.mfu), "bold"
+    )
+    verdict = "Fits, barely" if memory.tight else "Fits" if result.fits else "Does not fit"
+    page.line(
+        f"{verdict}: needs {format_memory(memory.needed_bytes)} of "
+        f"{format_memory(memory.capacity_bytes)}",
+        "bold" if result.fits else "bold red",
+    )
+    draw_job(page, result)
+    page.line(f"{describe(result.layout)}; {plural(result.microbatches, 'micro-batch')}")
+    _draw_time(page, result)
+    _draw_memory(page, result)
+    _draw_collectives(page, result)
+    page.findings(result.findings)
+    page.notes("Basis", result.assumptions)
+
+
+def _draw_time(page: Page, result: Prediction) -> None:
+    parts = result.breakdown
+    passes = f"forward {format_time(parts.forward_s)}, backward {format_time(parts.backward_s)}"
+    if parts.recompute_s:
+        passes += f" ({format_time(parts.recompute_s)} recompute)"
+    rows = [
+        ("compute", parts.compute_s, passes),
+        *((f"exposed {axis}", seconds, "") for axis, seconds in parts.exposed_s.items()),
+        ("bubble", parts.bubble_s, ""),
+        ("optimizer", parts.optimizer_s, "and other once-a-step work"),
+        ("waiting", parts.waiting_s, "for the slowest rank"),
+    ]
+    page.heading("Time" + ", on the busiest stage" * (result.layout.pp > 1))
+    page.table(
+        "lrrw",
+        [
+            (name, format_time(seconds), f"{seconds / result.step_time_s:.1%}", note)
+            for name, seconds, note in rows
+            if seconds
+        ],
+    )
+    by_chunk = zip(*(stage.layers for stage in result.stages), strict=True)
+    layers = [count for counts in by_chunk for count in counts]
+    if len(set(layers)) > 1:
+        runs = ((count, len(list(run))) for count, run in groupby(layers))
+        text = ", ".join(f"{times} of {count}" for count, times in runs)
+        page.line(f"Uneven pipeline chunks, in order: {text} layers", indent=2)
+
+
+def _draw_memory(page: Page, result: Prediction) -> None:
+    memory = result.memory
+    page.heading("Memory" + f", on the worst stage ({memory.stage})" * (result.layout.pp > 1))
+    rows = [
+        ("parameters", memory.parameters_bytes, ""),
+        ("gradients", memory.gradients_bytes, ""),
+        ("optimizer", memory.optimizer_bytes, ""),
+        ("activations", memory.activations_bytes, ""),
+        ("buffers", memory.buffers_bytes, ""),
+        ("peak allocated", memory.allocated_bytes, "the sum"),
+        ("reserved", memory.reserved_bytes, "with the allocator's cache, given room"),
+        ("needed", memory.needed_bytes, "the peak, fragmentation, CUDA and NCCL"),
+    ]
+    page.table("lrw", [(name, format_memory(size), note) for name, size, note in rows])
+
+
+def _draw_collectives(page: Page, result: Prediction) -> None:
+    groups: dict[tuple[object, ...], list[CollectiveRow]] = defaultdict(list)
+    for row in result.collectives:
+        groups[row.axis, row.shape].append(row)
+    where = f" of stage {result.stage} (--stage shows another)" * (result.layout.pp > 1)
+    for rows in groups.values():
+        first, alike = rows[0], defaultdict(list)
+        sent = format_bytes(sum(row.bytes_sent_per_rank for row in rows))
+        page.heading(f"Collectives on {first.axis or 'all ranks'}{where}")
+        where = ""
+        bases = " and ".join(sorted({row.basis for row in rows}, reverse=True))
+        page.line(f"{first.shape}; {first.link}, {bases}; {sent} sent a rank", indent=2)
+        for row in rows:
+            alike[row.op, row.tensor, row.dtype, row.when].append(row)
+        page.table(
+            "lwlrrlrr",
+            map(_collective_line, alike.values()),
+            ("op", "tensor", "dtype", "size", "count", "when", "time", "exposed"),
+            gap=1,
+        )
+    if not groups:
+        page.heading("No collectives")
+
+
+def _collective_line(rows: list[CollectiveRow]) -> tuple[str, ...]:
+    """Calls that differ only in size share a line, with their mean size."""
+    count = sum(row.count for row in rows)
+    size = sum(row.size_bytes * row.count for row in rows) / count
+    return (
+        rows[0].op,
+        rows[0].tensor,
+        rows[0].dtype,
+        "~" * (len({row.size_bytes for row in rows}) > 1) + format_size(size),
+        f"{count:,}",
+        _WHEN[rows[0].when],
+        format_time(sum(row.time_s for row in rows)),
+        format_time(sum(row.exposed_s for row in rows)),
+    )

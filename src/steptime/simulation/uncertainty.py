@@ -1,0 +1,52 @@
+"""The range that should hold about 80% of real runs.
+
+Independent doubts are added in quadrature, as logarithms. Those about the fabric and the
+host are found by simulating again with them slower. docs/accuracy.md gives the coverage.
+"""
+
+import math
+
+from msgspec.structs import replace
+
+from steptime.simulation.constants import Constants, shipped_constants
+from steptime.simulation.estimator import Estimator
+from steptime.simulation.simulate import Simulation
+from steptime.simulation.timeline import Timeline
+
+_SOFTWARE = 0.14
+_CALIBRATED = (0.085, 0.07, 0.06)
+_EXPERTS = 0.12
+_UNMEASURED_GPU = 0.2
+_APPROXIMATE_MODEL = 0.15
+_SLOW_FABRIC, _SLOW_HOST = 1.5, 1.3
+
+
+def step_time_range(
+    estimator: Estimator, simulation: Simulation, constants: Constants | None = None
+) -> tuple[float, float]:
+    fabric, tuning, calibration = estimator.fabric, estimator.tuning, estimator.calibration
+    model, runs = estimator.model, calibration.runs
+
+    def growth(timeline: Timeline) -> float:
+        return max(0.0, math.log(Simulation(simulation.step, timeline).time_s / simulation.time_s))
+
+    doubts = [_APPROXIMATE_MODEL * bool(model.approximations)]
+    if runs:
+        doubts.append(_CALIBRATED[min(runs, len(_CALIBRATED)) - 1])
+    else:
+        doubts += [
+            _SOFTWARE,
+            _EXPERTS * (model.experts is not None),
+            _UNMEASURED_GPU * (not gpu_was_fitted(estimator.cluster.gpu.chip, constants)),
+            growth(Timeline(fabric, tuning, replace(calibration, host=_SLOW_HOST))),
+        ]
+    # A fabric can be far slower than its datasheet, but not much faster.
+    network = growth(Timeline(fabric, tuning, calibration, _SLOW_FABRIC))
+    return (
+        simulation.time_s * math.exp(-math.hypot(*doubts, network / 2)),
+        simulation.time_s * math.exp(math.hypot(*doubts, network)),
+    )
+
+
+def gpu_was_fitted(chip: str, constants: Constants | None = None) -> bool:
+    return chip in (constants or shipped_constants())["matmul_efficiency"].gpu
