@@ -8,6 +8,7 @@ from msgspec import Struct
 from steptime.cluster.fabric import Fabric
 from steptime.cluster.shapes import Shape
 from steptime.core.findings import Finding, Severity
+from steptime.core.step import Axis
 from steptime.core.units import format_size, format_time, plural
 from steptime.simulation.simulate import Breakdown, CollectiveRow
 
@@ -78,7 +79,7 @@ def _small_messages(step: PricedStep) -> Iterator[Finding]:
     alike = defaultdict(list)
     for row in step.rows:
         alike[row.bucketed, row.axis, row.op, row.shape].append(row)
-    small: dict[tuple[bool, str | None], list[CollectiveRow]] = defaultdict(list)
+    small: dict[tuple[bool, Axis | None], list[CollectiveRow]] = defaultdict(list)
     for (bucketed, axis, op, shape), rows in alike.items():
         half = step.fabric.half_bandwidth_bytes(op, shape)
         count = sum(row.count for row in rows)
@@ -92,7 +93,7 @@ def _small_messages(step: PricedStep) -> Iterator[Finding]:
         count = sum(row.count for row in rows)
         lost_s = sum(row.exposed_s * row.latency_s / row.time_s for row in rows)
         latency_s = sum(row.latency_s for row in rows)
-        if not bucketed and (count < _MANY_CALLS or latency_s < 0.01 * step.time_s):
+        if not bucketed and (count < _MANY_CALLS or lost_s < 0.005 * step.time_s):
             continue
         worst = max(rows, key=lambda row: row.time_s)
         half = step.fabric.half_bandwidth_bytes(worst.op, worst.shape)

@@ -11,13 +11,16 @@ from steptime.core.errors import flag
 from steptime.core.options import SWITCH_WORDS, option_types
 from steptime.core.units import listing
 
-Json = Annotated[bool, Parameter(negative=False, help="Print one JSON object instead.")]
+Json = Annotated[
+    bool, Parameter(negative=False, show_default=False, help="Print one JSON object instead.")
+]
 FabricPaths = Annotated[
     list[str] | None,
     Parameter(
         negative=False,
         consume_multiple=False,
         json_list=False,
+        metavar="PATH",
         help="nccl-tests output, a cluster file, or a folder of them. Repeatable.",
     ),
 ]
@@ -45,7 +48,8 @@ def with_flags(**schemas: type) -> Callable[[_Command], _Command]:
                 if get_origin(kind) is Literal:
                     text += f" One of {listing(get_args(kind))}."
                 base: Any = bool | None if kind is bool else str | None
-                settings = Parameter(group=group, help=text, negative_none=())
+                metavar = "N" if get_origin(kind) is Annotated else "VALUE"
+                settings = Parameter(group=group, help=text, negative_none=(), metavar=metavar)
                 parameters.append(
                     inspect.Parameter(
                         name,

@@ -19,7 +19,9 @@ def plan(
     json: Json = False,
     **options: Any,
 ) -> int:
-    """Find the fastest layouts that fit. Any layout flag that is given is held fixed.
+    """Find the fastest layouts that fit.
+
+    Any layout flag that is given is held fixed.
 
     Args:
         top: Layouts to show.

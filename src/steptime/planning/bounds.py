@@ -24,7 +24,6 @@ from steptime.planning.rough import BestCaseTimeline, RoughBound
 from steptime.planning.space import Mesh, Pipeline, Space
 from steptime.simulation.estimator import Estimator
 from steptime.simulation.schedule import ChunkTimes, play
-from steptime.simulation.simulate import straggler_factor
 
 
 class _Work(Struct, frozen=True):
@@ -67,7 +66,7 @@ class Bounds:
         self.training, self.timeline = estimator.training, estimator.timeline
         tuning, host = estimator.tuning, estimator.calibration.host
         self._pass_s, self._step_s = tuning.pass_overhead_s * host, tuning.step_overhead_s * host
-        self._stretch = straggler_factor(tuning.straggling, estimator.gpus)
+        self._stretch = self.timeline.straggler_factor
         self._byte_s = self.timeline.kernels.time(Stream(1.0, 0))[0]
         self._units = cache(self._measure_units)
         self._chunk = cache(self._measure_chunk)

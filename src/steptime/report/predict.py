@@ -107,7 +107,7 @@ def _draw_collectives(page: Page, result: Prediction) -> None:
     groups: dict[tuple[object, ...], list[CollectiveRow]] = defaultdict(list)
     for row in result.collectives:
         groups[row.axis, row.shape].append(row)
-    where = f" of stage {result.stage} (--stage shows another)" * (result.layout.pp > 1)
+    where = f", for stage {result.stage} (--stage shows another)" * (result.layout.pp > 1)
     for rows in groups.values():
         first, alike = rows[0], defaultdict(list)
         sent = format_bytes(sum(row.bytes_sent_per_rank for row in rows))

@@ -1,6 +1,5 @@
 """Pricing a whole `Step`: its time, where that time goes, and its table of collectives."""
 
-import math
 from collections import defaultdict
 
 from msgspec import Struct
@@ -74,7 +73,7 @@ class Simulation:
         self._synced = self._synced_s()
         self._update_s = max(self._timing(rank.update).duration_s for rank in step.ranks)
         self._unhurried_s = max(self._synced) + self._update_s + self._overhead_s
-        self.time_s = self._unhurried_s * straggler_factor(tuning.straggling, step.world_size)
+        self.time_s = self._unhurried_s * timeline.straggler_factor
 
     def _timing(self, whole: Pass) -> Timing:
         if whole not in self._timings:
@@ -268,7 +267,3 @@ class Simulation:
             exposed_s=min(exposed_s, count * price.time_s),
             basis=price.basis,
         )
-
-
-def straggler_factor(straggling: float, gpus: int) -> float:
-    return 1 + straggling * math.log2(gpus)

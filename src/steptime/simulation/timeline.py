@@ -67,6 +67,7 @@ class Timeline:
         self._scales = {"assumed": guess_scale, "extrapolated": guess_scale**0.4}
         self._launch_s = tuning.launch_s * calibration.host
         nodes = max(1.0, fabric.gpus / fabric.cluster.gpus_per_node)
+        self.straggler_factor = 1 + tuning.straggling * math.log2(nodes)
         self._jitter_s = tuning.jitter_s * calibration.host * math.log2(nodes)
         self._sections: dict[Section, Timing] = {}
 
@@ -144,7 +145,8 @@ class Timeline:
                 calls[event] += event.count
                 launches += (event.count if in_layer else 1) * self.tuning.collective_launches
                 if not event.overlap:
-                    skew_s = in_layer * (self.tuning.skew * seconds + self._jitter_s)
+                    jitter_s = self._jitter_s * math.log2(event.group.size)
+                    skew_s = in_layer * (self.tuning.skew * seconds + jitter_s)
                     exposed[event] += seconds
                     waiting_s += skew_s
                     now += seconds + skew_s
