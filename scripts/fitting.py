@@ -124,7 +124,7 @@ class Fit:
         )
         return np.asarray(solution.x)
 
-    def solve(self, rounds: int = 6) -> Constants:
+    def solve(self, rounds: int = 8) -> Constants:
         """Starts from the priors, so the result owes nothing to an earlier fit."""
         x = np.zeros(len(self.unknowns))
         errors = log_errors(self.cases, self.constants(x))

@@ -39,7 +39,7 @@ def worst_shape(size: int, stride: int, world_size: int, node_size: int) -> Shap
     starts, and there are at most `node_size` cases to try whatever the world's size.
     """
     block = size * stride
-    if world_size <= node_size or node_size % block == 0:
+    if size == 1 or world_size <= node_size or node_size % block == 0:
         return Shape(ranks=size, nodes=1, per_node=size)
     if stride >= node_size:
         return Shape(ranks=size, nodes=size, per_node=1, shared=True)

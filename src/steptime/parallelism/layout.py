@@ -96,7 +96,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     dp: int
     zero: int
     shard_group: int | None
-    """None unless sharding is hybrid."""
+    """None where the state is sharded over all the replicas, or not at all."""
     tp: int
     sp: bool
     cp: int

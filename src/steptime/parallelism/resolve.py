@@ -32,11 +32,11 @@ def resolve_job(
     expert_tp = default_expert_tp(framework, dp * cp * tp, tp, sp, ep)
     schedule = options.get("schedule", "1f1b")
     shard_group = options.get("shard_group")
-    whole = shard_group == dp * cp or (zero == 0 and shard_group == 1)
+    unsharded = zero == 0 and shard_group in (1, dp * cp)
     return training, Layout(
         dp=dp,
         zero=zero,
-        shard_group=None if whole else shard_group,
+        shard_group=None if unsharded else shard_group,
         tp=tp,
         sp=sp,
         cp=cp,

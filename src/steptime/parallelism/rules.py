@@ -184,7 +184,7 @@ def sharding_problem(
             f"--shard-group {shard_group} does not divide the {replicas} data-parallel ranks "
             f"(dp x cp). Use {_choices(replicas, shard_group)}."
         )
-    if not framework.hybrid_sharding:
+    if shard_group < replicas and not framework.hybrid_sharding:
         return f"{framework.name} has no hybrid sharding. Drop --shard-group."
     return None
 

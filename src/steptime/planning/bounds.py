@@ -245,6 +245,8 @@ class Bounds:
         if overlap:
             edges_s -= times.backward_s[0] + back_s
             edges_s = max(edges_s, link_s(first, 0, 1, 0) * (zero == 3), 0.0)
+        elif zero == 3:
+            edges_s, last_s = 0.0, last_s + edges_s
         early = overlap and training.framework.overlaps_weight_gather
         if layout.gathers_once or (zero in (1, 2) and early):
             edges_s += max(0.0, gather_s - times.forward_s[0] - ahead_s)

@@ -10,6 +10,7 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
+from steptime.core.ops import Op
 from steptime.core.units import GIB
 from steptime.parallelism.layout import Layout
 from steptime.planning.bounds import Bounds, PipelineBound
@@ -178,10 +179,11 @@ def price(estimator: Estimator, layout: Layout, tune_bucket: bool) -> Priced:
     if not tune_bucket or layout.bucket_bytes is None:
         return priced
     replicas, fabric = layout.replicas(experts=False), estimator.fabric
-    if layout.zero:
-        wanted = fabric.good_bucket_bytes("reduce_scatter", fabric.shape(replicas.shard))
-    else:
-        wanted = fabric.good_bucket_bytes("all_reduce", fabric.shape(replicas.replicate))
+    group = replicas.shard if layout.zero else replicas.replicate
+    if group.size == 1:
+        return priced
+    op: Op = "reduce_scatter" if layout.zero else "all_reduce"
+    wanted = fabric.good_bucket_bytes(op, fabric.shape(group))
     if wanted <= layout.bucket_bytes:
         return priced
     tuned = in_full(replace(layout, bucket_bytes=wanted))

@@ -170,9 +170,7 @@ class Space:
             for group, reshard in product(groups, reshards):
                 if self._legal(7, rules.sharding_problem(framework, replicas, pp, zero, group)):
                     bucket = bucket_bytes(self.training, self._bucket, zero, replicas)
-                    found.append(
-                        Sharding(zero, None if group == replicas else group, reshard, bucket)
-                    )
+                    found.append(Sharding(zero, group, reshard, bucket))
         return found
 
     def choices(self, mesh: Mesh) -> tuple[list[Pipeline], list[Sharding]]:

@@ -7,6 +7,8 @@ time wherever it is, and is priced once.
 
 import math
 from collections import defaultdict
+from itertools import takewhile
+from typing import cast
 
 from msgspec import Struct
 
@@ -175,15 +177,25 @@ class Timeline:
         extra_s = hidden_s * (
             tuning.layer_overlap_slowdown if in_layer else tuning.overlap_slowdown
         )
+        duration_s = now + extra_s
+        lead_s = early_s = sum(seconds for call, seconds in exposed.items() if call.early)
+        tail_s = end - now
         if not in_layer:
-            extra_s = self.with_host(now + extra_s, launches) - now
+            # A slow host gives transfers more time, except those that it launches last.
+            host_s = self.with_host(duration_s, launches) - duration_s
+            lead_s = duration_s + host_s - self.with_host(duration_s - early_s, launches)
+            closing_s = [0.0, 0.0]
+            for call in takewhile(lambda e: type(e) is Collective and e.overlap, reversed(events)):
+                seconds, crosses = costs[cast(Collective, call)]
+                closing_s[crosses] += seconds
+            duration_s, tail_s = duration_s + host_s, max(tail_s - host_s, *closing_s)
         return Timing(
-            duration_s=now + extra_s,
-            compute_s=compute_s + extra_s,
+            duration_s=duration_s,
+            compute_s=compute_s + duration_s - now + early_s - lead_s,
             waiting_s=waiting_s,
             launches=launches,
-            lead_s=sum(seconds for call, seconds in exposed.items() if call.early),
-            tail_s=end - now,
+            lead_s=lead_s,
+            tail_s=tail_s,
             link_s=link_s,
             calls=calls,
             exposed=exposed,

@@ -8,12 +8,14 @@ import math
 
 from msgspec.structs import replace
 
+from steptime.cluster.shapes import packed_shape
 from steptime.simulation.constants import Constants, shipped_constants
 from steptime.simulation.estimator import Estimator
 from steptime.simulation.simulate import Simulation
 from steptime.simulation.timeline import Timeline
 
-_SOFTWARE = 0.14
+_SOFTWARE = 0.13
+_ASSUMED_FABRIC = 0.06
 _CALIBRATED = (0.085, 0.07, 0.06)
 _EXPERTS = 0.12
 _UNMEASURED_GPU = 0.2
@@ -27,6 +29,8 @@ def step_time_range(
     fabric, tuning, calibration = estimator.fabric, estimator.tuning, estimator.calibration
     model, runs = estimator.model, calibration.runs
 
+    world = packed_shape(fabric.gpus, fabric.node_size)
+
     def growth(timeline: Timeline) -> float:
         return max(0.0, math.log(Simulation(simulation.step, timeline).time_s / simulation.time_s))
 
@@ -36,6 +40,7 @@ def step_time_range(
     else:
         doubts += [
             _SOFTWARE,
+            _ASSUMED_FABRIC * (fabric.price("all_reduce", 1, world).basis == "assumed"),
             _EXPERTS * (model.experts is not None),
             _UNMEASURED_GPU * (not gpu_was_fitted(estimator.cluster.gpu.chip, constants)),
             growth(Timeline(fabric, tuning, replace(calibration, host=_SLOW_HOST))),

@@ -1,0 +1,38 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from steptime.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public configs and logs are not in ../shared/data")
+    return folder
+
+
+class Outcome:
+    def __init__(self, status, out, err):
+        self.status, self.out, self.err = status, out, err
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*words):
+        status = main([str(word) for word in words])
+        return Outcome(status, *capsys.readouterr())
+
+    return command

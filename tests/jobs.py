@@ -1,0 +1,49 @@
+"""Random legal jobs, for property tests."""
+
+from functools import cache
+
+from hypothesis import strategies as st
+
+from steptime.cluster.files import FabricFiles
+from steptime.parallelism.training import resolve_training
+from steptime.planning.job import read_job
+from steptime.planning.space import Space
+from steptime.simulation.estimator import Estimator
+
+JOBS = [
+    ("llama-3.1-8b", {"layers": 10}),
+    ("llama-3.2-1b", {"framework": "torchtitan", "compile": True, "tp_overlap": True}),
+    ("gpt3-175b", {"layers": 8, "framework": "megatron-deepspeed", "gpu": "a100-80gb"}),
+    ("mixtral-8x7b", {"layers": 8, "imbalance": 1.5, "cp_comm": "all_to_all"}),
+    ("deepseek-v3", {"layers": 6, "framework": "megatron", "dp_overlap": True, "precision": "fp8"}),
+    ("qwen3.5-35b-a3b", {"layers": 8, "dispatcher": "deepep", "ep_overlap": True}),
+    ("gemma-3-4b", {"layers": 7, "dp_overlap": False, "gpus_per_node": 4}),
+]
+
+
+def setup(model, options, gpus=16, files=None):
+    flags = {"seq_len": 2048, "global_batch": 32} | options
+    job = read_job(model, flags, files or FabricFiles())
+    estimator = Estimator(
+        job.model, resolve_training(job.training, job.model, 0), job.cluster, gpus
+    )
+    return estimator, Space(
+        job.model, estimator.training, job.layout, gpus, estimator.fabric.node_size
+    )
+
+
+@cache
+def meshes(index):
+    estimator, space = setup(*JOBS[index])
+    return estimator, space, list(space.meshes())
+
+
+@st.composite
+def layouts(draw):
+    """The index of a job in JOBS, and a mesh, a pipeline and a layout for it."""
+    index = draw(st.integers(0, len(JOBS) - 1))
+    _, space, choices = meshes(index)
+    pick = draw(st.randoms(use_true_random=True)).choice
+    mesh = pick(choices)
+    pipeline, sharding = map(pick, space.choices(mesh))
+    return index, mesh, pipeline, space.layout(mesh, pipeline, sharding)

@@ -1,0 +1,116 @@
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from jobs import JOBS, layouts, meshes, setup
+
+import steptime
+from steptime.cluster.files import read_fabric
+from steptime.planning.bounds import Bounds
+from steptime.planning.search import TIE, Search, price, ranked
+
+JOB = {"gpus": 16, "seq_len": 4096, "global_batch": 64}
+
+
+@settings(max_examples=400)
+@given(layouts())
+def test_no_bound_exceeds_the_simulation(case):
+    index, mesh, pipeline, layout = case
+    estimator, space, _ = meshes(index)
+    bounds, time_s = Bounds(estimator, space), price(estimator, layout, True).time_s
+    found = [bounds.of_mesh(mesh)]
+    found += [bounds.of_layout(mesh, bounds.of_pipeline(mesh, pipeline, p), layout) for p in (0, 1)]
+    found += [bounds.rough(mesh)] * estimator.memory(layout).fits
+    assert max(found) <= time_s
+
+
+def agrees_with_pricing_everything(estimator, space):
+    search = Search(estimator, space, 10)
+    outcome, every = search.run(), list(space.layouts())
+    fitting = [price(estimator, each, True) for each in every if estimator.memory(each).fits]
+    assert outcome.considered == len(every)
+    assert len(outcome.best) >= 5
+    assert outcome.best == ranked(fitting, 10, search.key)
+    assert outcome.priced < len(fitting)
+
+
+@pytest.mark.parametrize(("model", "options"), JOBS)
+def test_pruning_keeps_the_top_ten(model, options):
+    agrees_with_pricing_everything(*setup(model, options | {"global_batch": 8, "seq_len": 1024}))
+
+
+def test_pruning_keeps_the_top_ten_on_measured_curves(data):
+    files = read_fabric(data / "nccl-tests" / "h100-cluster01")
+    options = {"global_batch": 20, "layers": 20, "seq_len": 1024}
+    agrees_with_pricing_everything(*setup("llama-3.1-70b", options, 40, files))
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"tp": 4, "sp": False},
+        {"zero": 3, "shard_group": 8, "reshard": True},
+        {"pp": 2, "schedule": "gpipe", "recompute": "full"},
+        {"dp": 4, "micro_batch": 2, "vpp": 2},
+    ],
+)
+def test_a_given_flag_is_held_fixed(pins):
+    found = steptime.plan("llama-3.1-8b", **JOB, **pins).layouts
+    assert len(found) > 1
+    assert all(
+        getattr(each.layout, name) == value for each in found for name, value in pins.items()
+    )
+
+
+@pytest.mark.parametrize("framework", ["generic", "megatron", "torchtitan", "deepspeed"])
+def test_each_command_reproduces_its_layout(run, framework):
+    plan = steptime.plan("mixtral-8x7b", layers=8, framework=framework, fused_loss=True, **JOB)
+    for each, expected in zip(plan.layouts, plan.to_dict()["layouts"], strict=True):
+        again = run(*shlex.split(each.command)[1:], "--json").json
+        assert (again["layout"], again["fits"]) == (expected["layout"], True)
+        assert again["step_time_s"] == each.step_time_s
+
+
+def test_the_simpler_of_tied_layouts_wins():
+    plan = steptime.plan("gpt2", gpus=8, global_batch=512, seq_len=1024)
+    layout = plan.layouts[0].layout
+    assert (layout.dp, layout.zero, layout.recompute) == (8, 0, "none")
+    assert plan.layouts[0].step_time_s <= (1 + TIE) * min(e.step_time_s for e in plan.layouts)
+
+
+def test_when_nothing_fits_it_finds_the_fewest_gpus():
+    job = {"seq_len": 8192, "global_batch": 240, "gpu": "a100-40gb"}
+    plan = steptime.plan("llama-3.1-70b", gpus=8, **job)
+    assert (plan.layouts, plan.findings[0].code) == ([], "out_of_memory")
+    assert plan.closest.peak_memory_bytes > 16 * plan.parameters / 8
+    assert steptime.plan("llama-3.1-70b", gpus=plan.fewest_gpus, **job).layouts
+    assert not steptime.plan("llama-3.1-70b", gpus=plan.fewest_gpus - 8, **job).layouts
+
+
+def test_when_nothing_is_legal_it_says_why():
+    with pytest.raises(steptime.InputError, match="--tp 16 does not divide the model's 8 KV heads"):
+        steptime.plan("llama-3.1-8b", tp=16, **JOB)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "seq_len", "batch", "mfu"),
+    [
+        ("llama-3.1-70b", 80, 8192, 320, (0.33, 0.5)),
+        ("mixtral-8x7b", 64, 4096, 256, (0.3, 0.5)),
+        ("deepseek-v3", 512, 4096, 2048, (0.12, 0.35)),
+    ],
+)
+def test_real_jobs_get_sensible_plans(data, model, gpus, seq_len, batch, mfu):
+    plan = steptime.plan(
+        data / "models" / f"{model}.json",
+        fabric=data / "nccl-tests" / "h100-cluster01",
+        gpus=gpus,
+        seq_len=seq_len,
+        global_batch=batch,
+    )
+    best = plan.layouts[0]
+    assert best.layout.gpus == gpus
+    assert best.layout.tp <= 8
+    assert (best.layout.ep > 1) == (model != "llama-3.1-70b")
+    assert mfu[0] < best.mfu < mfu[1]
+    assert not [finding for finding in plan.findings if finding.severity == "error"]

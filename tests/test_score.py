@@ -1,0 +1,143 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+import steptime
+
+JOB = {"config": "llama-3.2-1b", "gpu": "h100-sxm", "gpus": 16, "seq_len": 2048, "global_batch": 64}
+LAYOUTS = [{"zero": 3, "micro_batch": 4}, {"tp": 4}, {"pp": 2}, {"tp": 2, "micro_batch": 8}]
+
+
+def predicted(layout, **more):
+    job = dict(JOB)
+    return steptime.predict(job.pop("config"), **job, **layout, **more)
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({key: 0 for row in rows for key in row}), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def saved(tmp_path, rows, name="runs.csv"):
+    (tmp_path / name).write_text(table(rows))
+    return tmp_path / name
+
+
+def timed(factors):
+    return [
+        JOB | layout | {"step_time_s": factor * predicted(layout).step_time_s}
+        for layout, factor in zip(LAYOUTS, factors, strict=False)
+    ]
+
+
+def test_a_row_is_predicted_as_its_flags_are(tmp_path):
+    changes = [{"fused_norm": 1}, {"framework": "megatron"}, {"internode_gbit_per_node": 100}, {}]
+    labels = {"source": "mosaic", "model": "mpt-7b", "notes": "x"}
+    score = steptime.score(saved(tmp_path, [JOB | labels | change for change in changes]))
+    assert [run.step_time_s for run in score.runs] == [predicted(c).step_time_s for c in changes]
+    assert len({run.step_time_s for run in score.runs}) == len(changes)
+    assert score.accuracy is None
+
+
+def test_error_bias_and_top_pick(tmp_path):
+    times = [predicted(layout).step_time_s for layout in LAYOUTS]
+    factors = [2.0 if time == min(times) else 0.8 for time in times]
+    accuracy = steptime.score(saved(tmp_path, timed(factors))).accuracy
+    assert accuracy.error == pytest.approx((0.5 + 3 * 0.25) / 4)
+    assert accuracy.bias == pytest.approx((-0.5 + 3 * 0.25) / 4)
+    assert accuracy.top_pick_loss == pytest.approx(2 * min(times) / (0.8 * sorted(times)[1]) - 1)
+
+
+def test_a_bad_row_names_its_line_and_stops_nothing(tmp_path):
+    score = steptime.score(saved(tmp_path, [JOB, JOB | {"tp": "two"}, JOB | {"gpu": ""}, JOB]))
+    assert [run.line for run in score.runs] == [2, 5]
+    assert [("line 3" in f.message, f.evidence[:11]) for f in score.findings] == [
+        *((True, "tp is 'two'"), (False, "no gpu. Fil"))
+    ]
+
+
+ROWS = [JOB | {"id": "a", "step_time_s": 0.75}, JOB | {"id": "b", "tp": 2, "step_time_s": 1.125}]
+FORMS = {
+    "semicolons and decimal commas": table(ROWS, delimiter=";").replace("0.75", "0,75").replace("1.125", "1,125"),
+    "tabs": table(ROWS, delimiter="\t"),
+    "title and blank rows": "My runs, March\n\n" + table(ROWS).replace("\n", "\n,,,\n\n"),
+    "headings": table(ROWS).replace("seq_len", "Seq Len").replace("gpus", " GPUs"),
+    "thousands": table(ROWS).replace("2048", '"2,048"'),
+    "floats": table(ROWS).replace("2048", "2048.0"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tables_as_people_save_them(tmp_path, form):
+    (tmp_path / "other.csv").write_bytes(FORMS[form].encode("utf-16"))
+    clean, other = (steptime.score(p) for p in (saved(tmp_path, ROWS), tmp_path / "other.csv"))
+    assert [(r.id, r.error) for r in other.runs] == [(r.id, r.error) for r in clean.runs]
+
+
+def test_an_ambiguous_number_is_not_guessed(tmp_path):
+    with pytest.raises(steptime.InputError, match="decimal mark or a thousands mark"):
+        steptime.score(saved(tmp_path, [JOB | {"step_time_s": "1,125"}]))
+
+
+def test_one_run_calibrates_other_layouts(tmp_path):
+    rows = timed([1.3] * 4)
+    rest, first = saved(tmp_path, rows[1:]), saved(tmp_path, rows[:1], "first.csv")
+    assert steptime.score(rest).accuracy.error > 0.2
+    assert steptime.score(rest, calibrate_on=first).accuracy.error < 0.05
+
+
+def test_calibration_never_goes_wild(tmp_path):
+    result = steptime.calibrate(saved(tmp_path, timed([1.1, 1.1, 2.5, 1000])))
+    assert [finding.code for finding in result.findings] == ["calibration_outlier"]
+    assert result.calibration.compute == pytest.approx(1.1, abs=0.2)
+
+
+def test_a_saved_calibration_reaches_predict_and_keeps_the_file(tmp_path):
+    out = tmp_path / "cluster.yaml"
+    out.write_text("nics_per_node: 8\n")
+    steptime.calibrate(saved(tmp_path, timed([1.3] * 3)), out=out)
+    before, after = predicted(LAYOUTS[3]), predicted(LAYOUTS[3], fabric=out)
+    assert after.step_time_s / before.step_time_s == pytest.approx(1.3, abs=0.03)
+    assert "nics_per_node: 8" in out.read_text()
+    other_gpu = {"gpu": "b200", "gpus": 8}
+    assert (
+        steptime.predict("7B", fabric=out, **other_gpu).step_time_s
+        == steptime.predict("7B", **other_gpu).step_time_s
+    )
+
+
+def test_calibrate_never_writes_over_another_file(tmp_path):
+    path = saved(tmp_path, timed([1.1]))
+    before = path.read_bytes()
+    with pytest.raises(steptime.InputError, match="not a cluster file"):
+        steptime.calibrate(path, out=path)
+    assert path.read_bytes() == before
+
+
+def test_a_version_1_cluster_file_opens_whole():
+    path = Path(__file__).parent / "saved" / "cluster-v1.json"
+    stored = json.loads(path.read_text())
+    point = stored["curves"][0]["points"][1]
+    cost = steptime.cost("all_gather", point["size_bytes"], ranks=16, fabric=path)
+    assert (cost.nodes, cost.time_s) == (4, pytest.approx(point["time_s"]))
+    assert any(
+        "calibrated on 3 runs" in note for note in steptime.predict("1B", fabric=path).assumptions
+    )
+
+
+def test_accuracy_does_not_get_worse():
+    recorded = json.loads((ROOT / "data" / "accuracy.json").read_text())
+    accuracy = steptime.score(ROOT / "data" / "runs.csv").accuracy
+    assert accuracy.runs == 679
+    assert accuracy.error <= min(0.07, recorded["error"] + 0.001)
+    assert accuracy.top_pick_loss <= recorded["top_pick_loss"] + 0.002
+    assert accuracy.fits >= 0.98
+    for group in (*accuracy.by_source, *accuracy.memory):
+        assert group.error <= recorded["groups"][group.name] + 0.005, group.name
