@@ -86,6 +86,7 @@ def write_tables(fit: Accuracy, left_out: dict[str, Constants]) -> None:
         calibrated[source] = [calibrated_error(mine, constants, count) for count in (1, 3)]
     one, three = (fmean(pair[i] or 0 for pair in calibrated.values()) for i in (0, 1))
 
+    top_pick = f"{fit.top_pick_loss:.1%} slower ({fit.top_pick_jobs} jobs)"
     memory = {group.name: f"{group.error:.1%} ({group.runs} runs)" for group in fit.memory}
     rows = [
         ["Step time, on the runs it was fitted to", f"{fit.error:.1%}"],
@@ -93,7 +94,7 @@ def write_tables(fit: Accuracy, left_out: dict[str, Constants]) -> None:
         ["The same, after calibrating on one run", f"{one:.1%}"],
         ["The same, after calibrating on three runs", f"{three:.1%}"],
         ["Left-out runs inside the range", f"{fmean(held.values()):.0%}"],
-        [f"Top pick against the measured best ({fit.top_pick_jobs} jobs)", f"{fit.top_pick_loss:.1%} slower"],
+        ["Top pick against the measured best", top_pick],
         ["Peak allocated memory", memory["allocated"]],
         ["Reserved memory", memory["reserved"]],
         ["Memory as nvidia-smi shows it", memory["nvidia-smi"]],

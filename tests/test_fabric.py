@@ -154,6 +154,7 @@ def test_json_output_is_read_and_its_environment_is_not(tmp_path, run):
         (log(nodes=2), {}, "two_node_all_reduce"),
         (log(), {"gpu": "a100-80gb"}, "fabric_mismatch"),
         (log().replace(" 0\n", " 3\n"), {}, "wrong_values"),
+        (log(), {"internode_gbit_per_node": 100}, "odd_setting"),
         (log()[:-45], {}, "fabric_incomplete"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
@@ -193,13 +194,14 @@ def test_a_cluster_file_equals_its_flags_and_yields_to_them(tmp_path):
         ("a.txt", b"\x7fELF\x00\x01\x00\xfe" * 9, "not a text file"),
         ("a.txt", "nothing here", "no nccl-tests table"),
         ("a.txt", "".join(log().splitlines(True)[34:]), "Rank"),
+        ("a.txt", "".join(log().splitlines(True)[:12] + log().splitlines(True)[34:]), "lists 10"),
         ("a.json", "[" * 100_000, "nested"),
         ("a.json", '{"gpu": "h100", "schema_version": 9}', "Upgrade"),
         ("a.yaml", "gpu: &a [1]\nbusbw: *a", "alias"),
         ("a.yaml", "gpu: h100\ngpus_per_nod: 8", "Did you mean gpus_per_node"),
         ("a.yaml", "gpu: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_unusable_files_say_why(tmp_path, name, content, message):
     with pytest.raises(steptime.InputError, match=f"{name}.*{message}"):

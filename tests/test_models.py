@@ -137,9 +137,19 @@ def test_an_unknown_family_says_it_is_approximate(tmp_path):
 
 def test_shape_flags_rebuild_deepseek():
     shape = {
-        **{"layers": 61, "hidden": 7168, "ffn_hidden": 18432, "heads": 128, "head_dim": 128},
-        **{"vocab": 129280, "experts": 256, "top_k": 8, "expert_ffn_hidden": 2048},
-        **{"shared_experts": 1, "dense_layers": 3, "mla_q_lora": 1536, "mla_kv_lora": 512},
+        "layers": 61,
+        "hidden": 7168,
+        "ffn_hidden": 18432,
+        "heads": 128,
+        "head_dim": 128,
+        "vocab": 129280,
+        "experts": 256,
+        "top_k": 8,
+        "expert_ffn_hidden": 2048,
+        "shared_experts": 1,
+        "dense_layers": 3,
+        "mla_q_lora": 1536,
+        "mla_kv_lora": 512,
     }
     assert load_model(None, shape).layers == load_model("deepseek-v3").layers
     assert load_model("deepseek-v3", {"layers": 5}).layers == load_model("deepseek-v3").layers[:5]

@@ -71,6 +71,31 @@ def test_each_command_reproduces_its_layout(run, framework):
         assert again["step_time_s"] == each.step_time_s
 
 
+def test_a_pinned_expert_tp_reaches_the_command():
+    plan = steptime.plan("mixtral-8x7b", layers=8, tp=1, expert_tp=2, **JOB)
+    assert all("--expert-tp 2" in each.command for each in plan.layouts)
+
+
+def test_deepspeed_never_gets_zero_3_with_experts():
+    plan = steptime.plan("mixtral-8x7b", layers=8, framework="deepspeed", top=50, **JOB)
+    assert not [each for each in plan.layouts if each.layout.zero == 3 and each.layout.ep > 1]
+
+
+def test_a_tight_winner_comes_with_a_roomy_layout():
+    job = {"gpus": 8, "tp": 1, "cp": 1, "pp": 1, "zero": 3, "global_batch": 8, "reshard": True}
+    needed = steptime.predict("7B", **job).memory.needed_bytes
+    plan = steptime.plan("7B", hbm_gb=1.02 * needed / 2**30, **job)
+    assert (plan.layouts[0].tight, plan.roomy.tight) == (True, False)
+    assert plan.roomy.step_time_s > plan.layouts[0].step_time_s
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 7, 12])
+@pytest.mark.parametrize("model", ["llama-3.2-1b", "gpt-oss-20b", "falcon-40b"])
+def test_small_and_odd_clusters_get_an_answer(model, gpus):
+    plan = steptime.plan(model, gpus=gpus, global_batch=24, gpu="l40s", seq_len=1024)
+    assert plan.layouts or plan.fewest_gpus > gpus
+
+
 def test_the_simpler_of_tied_layouts_wins():
     plan = steptime.plan("gpt2", gpus=8, global_batch=512, seq_len=1024)
     layout = plan.layouts[0].layout

@@ -141,12 +141,25 @@ def test_options_trade_time_and_memory():
         ("gradient_dtype", {"gpus": 16, "busbw": "10GB/s"}, {"grad_dtype": "fp32"}),
         ("pipeline_bubble", {"gpus": 8, "pp": 8, "global_batch": 128}, {"global_batch": 8}),
         ("exposed_communication", {"gpus": 16, "zero": 3}, {"busbw": "5GB/s"}),
+        ("busy_network", {"gpus": 16, "zero": 3, "micro_batch": 2}, {"busbw": "55GB/s"}),
+        ("odd_setting", {"tp": 2, "tp_overlap": True, "sp": True}, {"sp": False}),
+        ("odd_setting", {"gpu": "v100"}, {"precision": "bf16"}),
+        (
+            "odd_setting",
+            ONE_EXPERT_EACH | {"ep_overlap": True, "global_batch": 32},
+            {"global_batch": 16},
+        ),
         ("tight_memory", {"gpus": 8, "zero": 3}, {"micro_batch": 2, "hbm_gb": 70}),
     ],
 )
 def test_a_finding_needs_its_fault(code, healthy, fault):
     assert code not in codes(steptime.predict("7B", **healthy))
     assert code in codes(steptime.predict("7B", **healthy | fault))
+
+
+def test_imbalance_stops_at_what_the_router_can_do():
+    result = steptime.predict("mixtral-8x7b", ep=8, imbalance=8)
+    assert max(row.imbalance for row in result.collectives) == 8 / 2
 
 
 def test_advice():

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,7 @@ def test_a_bad_row_names_its_line_and_stops_nothing(tmp_path):
 
 ROWS = [JOB | {"id": "a", "step_time_s": 0.75}, JOB | {"id": "b", "tp": 2, "step_time_s": 1.125}]
 FORMS = {
-    "semicolons and decimal commas": table(ROWS, delimiter=";").replace("0.75", "0,75").replace("1.125", "1,125"),
+    "semicolons and decimal commas": re.sub(r"\.(\d+5)", r",\1", table(ROWS, delimiter=";")),
     "tabs": table(ROWS, delimiter="\t"),
     "title and blank rows": "My runs, March\n\n" + table(ROWS).replace("\n", "\n,,,\n\n"),
     "headings": table(ROWS).replace("seq_len", "Seq Len").replace("gpus", " GPUs"),
@@ -79,6 +80,11 @@ def test_tables_as_people_save_them(tmp_path, form):
     (tmp_path / "other.csv").write_bytes(FORMS[form].encode("utf-16"))
     clean, other = (steptime.score(p) for p in (saved(tmp_path, ROWS), tmp_path / "other.csv"))
     assert [(r.id, r.error) for r in other.runs] == [(r.id, r.error) for r in clean.runs]
+
+
+def test_a_row_that_could_not_run_is_predicted_with_a_warning(tmp_path):
+    score = steptime.score(saved(tmp_path, [JOB | {"global_batch": 63}]))
+    assert (len(score.runs), [finding.code for finding in score.findings]) == (1, ["odd_row"])
 
 
 def test_an_ambiguous_number_is_not_guessed(tmp_path):
@@ -97,6 +103,15 @@ def test_calibration_never_goes_wild(tmp_path):
     result = steptime.calibrate(saved(tmp_path, timed([1.1, 1.1, 2.5, 1000])))
     assert [finding.code for finding in result.findings] == ["calibration_outlier"]
     assert result.calibration.compute == pytest.approx(1.1, abs=0.2)
+
+
+def test_an_impossible_time_cannot_calibrate_past_the_hardware(tmp_path):
+    out = tmp_path / "cluster.json"
+    result = steptime.calibrate(saved(tmp_path, timed([0.4])), out=out)
+    assert [finding.code for finding in result.findings] == ["poor_calibration"]
+    assert (
+        steptime.predict("70B", fabric=out, compile=True, seq_len=1024, micro_batch=64).mfu < 0.85
+    )
 
 
 def test_a_saved_calibration_reaches_predict_and_keeps_the_file(tmp_path):

@@ -15,7 +15,7 @@ from steptime.core.units import format_memory, plural
 from steptime.parallelism.layout import Layout, LayoutOptions
 from steptime.parallelism.resolve import search_pins
 from steptime.parallelism.training import resolve_training
-from steptime.planning.compare import describe, layout_flags, limit, why_it_wins
+from steptime.planning.compare import describe, describe_choice, layout_flags, limit, why_it_wins
 from steptime.planning.fewest import MOST_GPUS, fewest_gpus
 from steptime.planning.job import JobOptions, read_job
 from steptime.planning.search import Progress, Search
@@ -28,12 +28,14 @@ MAX_TOP = 1000
 
 class RankedLayout(Struct, frozen=True, kw_only=True):
     layout: Layout
+    description: str
     step_time_s: float
     step_time_range_s: tuple[float, float]
     tokens_per_s: float
     mfu: float
     peak_memory_bytes: int
     reserved_memory_bytes: int
+    needed_memory_bytes: int
     tight: bool
     """It fits with little to spare."""
     breakdown: Breakdown
@@ -57,6 +59,8 @@ class Plan(Result, frozen=True, kw_only=True):
     layouts: list[RankedLayout]
     reason: str
     """Why the first beats the second."""
+    roomy: RankedLayout | None
+    """Where the first is tight on memory: the best layout that is not."""
     closest: RankedLayout | None
     """Where nothing fits: the layout that needs least memory."""
     fewest_gpus: int | None
@@ -95,15 +99,23 @@ def plan(
     start = _command_start(model, fabric, fixed)
     layouts = [each.layout for each in outcome.best] or filter(None, [outcome.closest])
     predictions = [prediction(job, estimator, layout) for layout in layouts]
-    ranked = [_ranked(each, start) for each in predictions]
-    findings, fewest, reason = list(predictions[0].findings), None, ""
+    ranked = [_ranked(each, estimator, start) for each in predictions]
+    findings, notes = list(predictions[0].findings), predictions[0].assumptions
+    fewest, roomy, reason = None, None, ""
     if not outcome.best:
         fewest = fewest_gpus(estimator_for, pins, gpus, job.cluster.gpus_per_node)
-        findings = [_nothing_fits(predictions[0], fewest, len(job.layout.keys() - {"gpus"}))]
-        findings += [each for each in predictions[0].findings if each.code == "approximate_model"]
+        findings = [each for each in findings if each.code == "approximate_model"]
+        findings.append(_nothing_fits(predictions[0], fewest, len(job.layout.keys() - {"gpus"})))
+        notes = assumptions(job, estimator, None)
     elif len(ranked) > 1:
         first, second = outcome.best[:2]
         reason = why_it_wins(first, second, ranked[0].breakdown, ranked[1].breakdown)
+    if outcome.best and ranked[0].tight:
+        for each in Search(estimator, space, 1, roomy=True).run(progress).best:
+            roomy = _ranked(prediction(job, estimator, each.layout), estimator, start)
+    if outcome.best and training.dp_overlap is None and not training.framework.dp_overlap:
+        findings = [each for each in findings if each.code != "no_overlap"]
+        findings.append(_overlap_is_off(training.framework.name))
     return Plan(
         findings=worst_first(findings),
         model=job.model.name,
@@ -118,11 +130,10 @@ def plan(
         priced=outcome.priced,
         layouts=ranked if outcome.best else [],
         reason=reason,
+        roomy=roomy,
         closest=None if outcome.best else ranked[0],
         fewest_gpus=fewest.gpus if fewest else None,
-        assumptions=predictions[0].assumptions
-        if outcome.best
-        else assumptions(job, estimator, None),
+        assumptions=notes,
     )
 
 
@@ -142,15 +153,17 @@ def _command_start(
     return words
 
 
-def _ranked(each: Prediction, start: list[str]) -> RankedLayout:
+def _ranked(each: Prediction, estimator: Estimator, start: list[str]) -> RankedLayout:
     return RankedLayout(
         layout=each.layout,
+        description=describe_choice(each.layout, estimator),
         step_time_s=each.step_time_s,
         step_time_range_s=each.step_time_range_s,
         tokens_per_s=each.tokens_per_s,
         mfu=each.mfu,
         peak_memory_bytes=each.peak_memory_bytes,
         reserved_memory_bytes=each.reserved_memory_bytes,
+        needed_memory_bytes=each.memory.needed_bytes,
         tight=each.memory.tight,
         breakdown=each.breakdown,
         limited_by=limit(each.breakdown, each.step_time_s),
@@ -158,19 +171,29 @@ def _ranked(each: Prediction, start: list[str]) -> RankedLayout:
     )
 
 
+def _overlap_is_off(framework: str) -> Finding:
+    return Finding(
+        code="no_overlap",
+        severity="info",
+        message=f"{framework} does not overlap gradient reduction unless told to.",
+        evidence="So layouts below ZeRO-3 were priced without overlap, which may rank them low.",
+        fix="Plan again with --dp-overlap, and turn it on in the launch.",
+    )
+
+
 def _nothing_fits(closest: Prediction, fewest: Layout | None, pinned: int) -> Finding:
+    fix = f"More GPUs alone do not help, up to {MOST_GPUS:,}. Instead,"
     if fewest:
-        fix = f"The fewest GPUs that would do is {fewest.gpus:,}: {describe(fewest)}."
-    else:
-        fix = f"Nothing was found on up to {MOST_GPUS:,} GPUs at this batch size and length."
+        how = describe(fewest, closest.framework)
+        fix = f"The fewest GPUs that would do is {fewest.gpus:,}: {how}. Or"
     memory = closest.memory
     return Finding(
         code="out_of_memory",
         severity="error",
         message=f"No layout fits on {plural(closest.gpus, 'GPU')}.",
-        evidence=f"The closest ({describe(closest.layout)}) needs "
+        evidence=f"The closest ({describe(closest.layout, closest.framework)}) needs "
         f"{format_memory(memory.needed_bytes)} a GPU, and the GPU has "
         f"{format_memory(memory.capacity_bytes)}.",
-        fix=f"{fix} Or {'free a layout flag, or ' * bool(pinned)}cut memory with --fused-loss, "
+        fix=f"{fix} {'free a layout flag, or ' * bool(pinned)}cut memory with --fused-loss, "
         "--optimizer adam-8bit or a shorter --seq-len.",
     )

@@ -6,11 +6,13 @@ from msgspec import Struct
 
 from steptime.checks.communication import PricedStep, communication_findings
 from steptime.checks.job import memory_findings, model_findings, pipeline_findings
+from steptime.checks.settings import setting_findings
 from steptime.cluster.files import PathLike, Paths, read_fabric
 from steptime.cluster.provenance import provenance
 from steptime.core.errors import InputError
 from steptime.core.findings import Result, worst_first
 from steptime.core.units import listing, plural
+from steptime.parallelism.expert import most_imbalance
 from steptime.parallelism.layout import Layout
 from steptime.parallelism.resolve import resolve_job
 from steptime.parallelism.rules import check_layout
@@ -90,6 +92,7 @@ def prediction(
                 *communication_findings(priced),
                 *pipeline_findings(priced, layout, simulation.step.microbatches),
                 *model_findings(model, training),
+                *setting_findings(job.training, training, layout, cluster.gpu),
                 *cluster.findings,
             ]
         ),
@@ -153,10 +156,12 @@ def assumptions(job: Job, estimator: Estimator, layout: Layout | None) -> list[s
     ]
     if layout and layout.recompute == "selective":
         notes.append(f"Selective recompute is --selective {training.selective}.")
-    if estimator.model.experts and "imbalance" not in job.training:
-        notes.append("Experts are evenly loaded. Real routers are not: try --imbalance 1.3.")
-    elif layout and training.imbalance > layout.ep:
-        notes.append(f"With ep {layout.ep}, no rank can get more than {layout.ep} times the mean.")
+    if experts := estimator.model.experts:
+        notes.append("Models with experts are predicted least well: their kernels vary most.")
+        if "imbalance" not in job.training:
+            notes.append("Experts are evenly loaded. Real routers are not: try --imbalance 1.3.")
+        elif layout and training.imbalance > (most := most_imbalance(experts, layout.ep)):
+            notes.append(f"With ep {layout.ep}, the imbalance can be at most {most:g}.")
     defaults = [
         f"--gpus {estimator.gpus}" * (not job.layout.keys() & {"gpus", "dp"}),
         f"--seq-len {training.seq_len}" * ("seq_len" not in job.training),

@@ -25,6 +25,8 @@ from steptime.planning.calibrate import OUTLIER, fit_calibration
 from steptime.planning.runs import Run, read_runs
 from steptime.planning.score import Accuracy, ScoredRun, accuracy, score_run
 
+_SUSPECT_BEFORE, _SUSPECT_AFTER = 0.4, 0.12
+
 
 class Score(Result, frozen=True, kw_only=True):
     runs: list[ScoredRun]
@@ -103,11 +105,23 @@ def calibrate(
         bare = (replace(run, cluster=replace(run.cluster, calibration=applied)) for run in used)
         return fmean(abs(score_run(run).error or 0.0) for run in bare)
 
+    before, after = error(None), error(calibration)
+    if before > _SUSPECT_BEFORE or after > _SUSPECT_AFTER:
+        findings.append(
+            Finding(
+                code="poor_calibration",
+                severity="warning",
+                message="These runs are far from what the model can explain.",
+                evidence=f"They are {before:.0%} off before calibration and {after:.0%} after.",
+                fix="Check that step_time_s covers a whole optimizer step, and that the columns "
+                "give every setting: precision, compile, fused kernels and overlap.",
+            )
+        )
     return Calibrated(
         findings=worst_first([*findings, *files.findings]),
         calibration=calibration,
-        error_before=error(None),
-        error_after=error(calibration),
+        error_before=before,
+        error_after=after,
         path=None if out is None else os.fspath(out),
     )
 

@@ -45,7 +45,7 @@ class PricedStep(Struct, frozen=True):
 
 
 def communication_findings(step: PricedStep) -> list[Finding]:
-    rules = (_placement, _small_messages, _no_overlap, _imbalance, _gradient_dtype, _exposed)
+    rules = (_placement, _small_messages, _no_overlap, _imbalance, _gradient_dtype, _exposed, _busy)
     return [finding for rule in rules for finding in rule(step)]
 
 
@@ -66,12 +66,13 @@ def _placement(step: PricedStep) -> Iterator[Finding]:
         degree = "--tp" if axis == "tp" else "ep x expert tp"
         yield Finding(
             code="placement",
-            severity="warning",
+            severity="warning" if exposed_s > 0.001 * step.time_s else "info",
             message=f"{_AXIS_NAMES[axis]} groups cross nodes, which costs {step.share(lost_s)}.",
             evidence=f"A group has {rows[0].shape}. Its collectives take {format_time(time_s)} "
             f"over the network, and would take {format_time(local_s)} inside a node.",
             fix=f"Make {degree} divide the node's {fabric.node_size} GPUs, and find the memory "
-            "with --pp or --zero 3." + (" Or try --dispatcher deepep." if axis == "ep" else ""),
+            "with --pp or --zero 3."
+            + (" If you cannot, DeepEP and overlap cut the cost." if axis == "ep" else ""),
         )
 
 
@@ -166,6 +167,20 @@ def _gradient_dtype(step: PricedStep) -> Iterator[Finding]:
             evidence=f"Those reductions leave {step.share(exposed_s)} exposed.",
             fix="Try --grad-dtype bf16 if the framework allows it, and check the loss curve "
             "against an fp32 run: sums over many ranks lose precision.",
+        )
+
+
+def _busy(step: PricedStep) -> Iterator[Finding]:
+    rows = [row for row in step.rows if row.nodes > 1]
+    time_s, exposed_s = sum(row.time_s for row in rows), sum(row.exposed_s for row in rows)
+    if time_s - exposed_s >= 0.5 * step.time_s:
+        yield Finding(
+            code="busy_network",
+            severity="info",
+            message=f"The network is busy for {step.share(time_s)}, mostly hidden.",
+            evidence="So this time rests on overlap working and on the network's bandwidth. "
+            "If either falls short, the step slows at once.",
+            fix="Measure the network at this scale, and time a few steps before a long run.",
         )
 
 

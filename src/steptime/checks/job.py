@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from steptime.checks.communication import PricedStep
 from steptime.core.findings import Finding
-from steptime.core.units import format_memory, plural
+from steptime.core.units import format_memory, format_size, plural
 from steptime.models.model import Model
 from steptime.parallelism.layout import Layout
 from steptime.parallelism.training import Training
@@ -23,13 +23,12 @@ def memory_findings(memory: Memory, layout: Layout, training: Training) -> Itera
         f"{format_memory(memory.outside_bytes)} more."
     )
     fix = _less_memory(memory, state, layout, training)
-    capacity = format_memory(memory.capacity_bytes)
     if memory.fits:
         yield Finding(
             code="tight_memory",
             severity="warning",
-            message=f"It fits with only {format_memory(memory.capacity_bytes - memory.needed_bytes)} "
-            f"of {capacity} to spare, so fragmentation could still run it out of memory.",
+            message=f"It fits with only {format_size(memory.capacity_bytes - memory.needed_bytes)} "
+            "to spare, so fragmentation could still run it out of memory.",
             evidence=evidence,
             fix=f"Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True and try a few steps. {fix}",
         )
@@ -37,8 +36,8 @@ def memory_findings(memory: Memory, layout: Layout, training: Training) -> Itera
         yield Finding(
             code="out_of_memory",
             severity="error",
-            message=f"It needs {format_memory(memory.needed_bytes)} a GPU, and the GPU has "
-            f"{capacity}.",
+            message=f"It needs {format_memory(memory.needed_bytes)} a GPU, which is "
+            f"{format_size(memory.needed_bytes - memory.capacity_bytes)} more than there is.",
             evidence=evidence,
             fix=f"{fix} `steptime plan` finds the layouts that fit.",
         )

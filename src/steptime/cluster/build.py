@@ -70,6 +70,21 @@ def build_cluster(flags: ClusterOptions, files: FabricFiles | None = None) -> Cl
     elif across and all(map(may_overstate, across)):
         findings.append(_TWO_NODES)
 
+    for key, measured in (
+        ("internode_gbit_per_node", across and busbw is None),
+        ("intranode_gb_s", any(curve.nodes == 1 for curve in curves)),
+    ):
+        if key in flags and measured:
+            findings.append(
+                Finding(
+                    code="odd_setting",
+                    severity="warning",
+                    message=f"{flag(key)} is not used.",
+                    evidence="--fabric has measurements of that link, and they come first.",
+                    fix="Drop one of the two. --busbw does override measurements across nodes.",
+                )
+            )
+
     calibration = files.calibration
     if calibration and calibration.gpu not in ("", gpu.name):
         assumptions.append(f"The calibration is for {calibration.gpu}, so it is not used.")

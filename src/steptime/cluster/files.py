@@ -157,7 +157,7 @@ def _add_cluster_file(document: object, path: Path, found: FabricFiles) -> None:
             "such as gpu, gpus_per_node and busbw."
         )
     version = values.pop("schema_version", SCHEMA_VERSION)
-    if str(version) != str(SCHEMA_VERSION):
+    if str(version).removesuffix(".0") != str(SCHEMA_VERSION):
         raise InputError(
             f"{path} has schema_version {quoted(version)}, and this steptime reads "
             f"{SCHEMA_VERSION}. Upgrade steptime."

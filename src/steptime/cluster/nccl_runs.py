@@ -1,10 +1,10 @@
-"""From an nccl-tests run to a curve: which op it was, on which ranks, and whether it can be used."""
+"""From an nccl-tests run to a curve: its op, its ranks, and whether it can be used."""
 
 import re
 from pathlib import Path
 
 from steptime.cluster.curves import Curve, median_points
-from steptime.cluster.nccl_text import Run
+from steptime.cluster.nccl_text import Row, Run
 from steptime.core.errors import InputError, quoted
 from steptime.core.findings import Finding
 from steptime.core.ops import OPS, Op, bus_factor
@@ -78,6 +78,11 @@ def run_findings(run: Run, path: Path) -> list[Finding]:
 
 def _op(run: Run, ranks: int, path: Path) -> Op:
     if run.op is not None:
+        if not _fits_ranks(run.op, max(run.rows, key=lambda row: row.size_bytes), ranks):
+            raise InputError(
+                f"{path}: the header lists {ranks} ranks, but the table's counts and bandwidths "
+                "are for another number. Give the whole output, with every '# Rank' line."
+            )
         return run.op
     if "_perf" in run.program:
         raise InputError(f"{path}: {quoted(run.program)} is not one of the seven collectives.")
@@ -98,6 +103,13 @@ def _op(run: Run, ranks: int, path: Path) -> Op:
     )
 
 
+def _fits_ranks(op: Op, row: Row, ranks: int) -> bool:
+    if op in _SPLITTING:
+        return row.counted_bytes * ranks in (0, row.size_bytes)
+    expected = bus_factor(op, ranks) * row.algbw
+    return abs(row.busbw - expected) <= 0.005 * expected + 0.02
+
+
 def _possible_ops(run: Run, ranks: int) -> list[Op]:
     """Output from before mid-2025 names no op, but its columns rule most of them out."""
     row = max(run.rows, key=lambda row: row.size_bytes)
@@ -112,7 +124,6 @@ def _possible_ops(run: Run, ranks: int) -> list[Op]:
         direct = op in ("all_to_all", "send_recv")
         if len(row.checks) == 2 and row.checks[0] and row.checks[1] == direct:
             return False
-        expected = bus_factor(op, ranks) * row.algbw
-        return splits or abs(row.busbw - expected) <= 0.02 * expected + 0.015
+        return _fits_ranks(op, row, ranks)
 
     return [op for op in OPS if fits(op)]

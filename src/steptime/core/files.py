@@ -22,9 +22,10 @@ _BYTE_ORDER_MARKS = (
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _PASTED = re.compile("[\u00a0\u202f\u200b\ufeff\u2212\x1a]")
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _PLAIN = {"\u00a0": " ", "\u202f": " ", "\u2212": "-"}
-# A string, which is kept, or else a comment, a Markdown fence or a trailing comma.
-_JSON_SLACK = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|```\w*|,(?=\s*+[}\]])')
+# A string, which is kept, or else a comment or a trailing comma.
+_JSON_SLACK = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//[^\n]*|,(?=\s*+[}\]])')
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
@@ -47,6 +48,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
     if "\0" in text[:4096]:
         raise InputError(f"{path} is not a text file. Check that it is the right file.")
     text = _COLOUR.sub("", re.sub(r"\r+\n?", "\n", text))
+    text = _FENCE.sub("", text)
     text = _PASTED.sub(lambda match: _PLAIN.get(match[0], ""), text)
     if not text.strip():
         raise InputError(f"{path} is empty. Check that it was copied whole.")
@@ -67,7 +69,7 @@ def _decode(data: bytes) -> str:
 
 
 def parse_json(text: str, path: Path) -> Any:
-    """JSON as people edit and paste it: comments, trailing commas and a fence are let through."""
+    """JSON as people edit and paste it: comments and trailing commas are let through."""
     try:
         value = json.loads(_JSON_SLACK.sub(lambda match: match[1] or "", text))
     except json.JSONDecodeError as error:

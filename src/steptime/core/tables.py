@@ -1,8 +1,9 @@
-"""Reading a table as people save it: any separator, case, title rows, blank rows or decimal mark."""
+"""A table as people save it: any separator, case, title rows, blank rows or decimal mark."""
 
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -21,13 +22,15 @@ class TableRow(Struct, frozen=True):
     line: int
     cells: dict[str, str]
     """By column name, blanks left out."""
-    problem: str = ""
+    cell_count: int
 
 
 class Table(Struct, frozen=True):
     columns: tuple[str, ...]
     rows: tuple[TableRow, ...]
     decimal_comma: bool
+    groups_digits: bool
+    """Some whole number has a thousands mark, so others may too."""
 
     def whole_number(self, text: str) -> str:
         """Without digit grouping. 8.000 is eight or eight thousand, as the file's habit says."""
@@ -40,7 +43,7 @@ class Table(Struct, frozen=True):
         """With a point as its decimal mark, and no digit grouping."""
         whole, mark, fraction = text.partition(self._mark)
         if grouped := _GROUPED.fullmatch(whole):
-            if not mark and grouped[1] in ",.":
+            if not mark and grouped[1] in ",." and not self.groups_digits:
                 raise InputError(
                     f"{quoted(text)} could have a decimal mark or a thousands mark. "
                     "Write it without grouping."
@@ -53,9 +56,14 @@ class Table(Struct, frozen=True):
         return "," if self.decimal_comma else "."
 
 
-def read_table(path: Path, known: Collection[str], limit_bytes: int) -> Table:
-    """The header is the first line that names most of the known columns."""
-    text = read_text(path, limit_bytes)
+def read_table(
+    path: Path, known: Collection[str], whole: Collection[str], limit_bytes: int
+) -> Table:
+    """The header is the first line that names most of the known columns.
+
+    `whole` are the columns of whole numbers, which show how the file groups digits.
+    """
+    text = unicodedata.normalize("NFKC", read_text(path, limit_bytes))
     lines = text.split("\n", _HEADER_SEARCH_LINES)[:_HEADER_SEARCH_LINES]
     matches, before, separator = max(
         (len({_column(cell) for cell in line.split(separator)} & set(known)), -index, separator)
@@ -76,11 +84,9 @@ def read_table(path: Path, known: Collection[str], limit_bytes: int) -> Table:
         filled = [cell for cell in cells if cell.strip("-: ")]
         if not filled or tuple(map(_column, cells)) == columns or cells[0].startswith("# "):
             continue
-        problem = ""
-        if any(cells[len(columns) :]):
-            problem = f"{len(cells)} cells under {len(columns)} columns. Quote any cell with a {separator!r}."
-        values = zip(columns, cells, strict=False)
-        rows.append(TableRow(line, {k: v for k, v in values if v.lower() not in _BLANK}, problem))
+        values = {k: v for k, v in zip(columns, cells, strict=False) if v.lower() not in _BLANK}
+        spare = any(cells[len(columns) :])
+        rows.append(TableRow(line, values, len(cells) if spare else min(len(cells), len(columns))))
     if not rows:
         raise InputError(f"{path} has a header but no rows. Add one row for each run.")
     numbers = [value for row in rows for key, value in row.cells.items() if key in known]
@@ -89,7 +95,10 @@ def read_table(path: Path, known: Collection[str], limit_bytes: int) -> Table:
     decimal_comma = any(not _GROUPED.fullmatch(value) for value in commas) or (
         separator == ";" and bool(commas) and not points
     )
-    return Table(columns, tuple(rows), decimal_comma)
+    counts = (value for row in rows for key, value in row.cells.items() if key in whole)
+    marks = {m[1] for value in counts if (m := _GROUPED.fullmatch(value)) and value[-3:] != "000"}
+    decimal_comma = "." in marks or (decimal_comma and "," not in marks)
+    return Table(columns, tuple(rows), decimal_comma, bool(marks))
 
 
 def _records(text: str, separator: str, before: int, path: Path) -> Iterator[tuple[int, list[str]]]:

@@ -142,11 +142,11 @@ class _Builder:
         units = [self.units[place] for place in places]
         events: list[Event] = []
         if layout.sp:
-            # Under sequence parallelism each rank's norms saw different tokens.
+            # Under sequence parallelism each rank's norms and routers saw different tokens.
             elements = sum(unit.replicated for unit in units)
             elements //= layout.shards(False) if layout.zero >= 2 else 1
             group, dtype = site.part.tp_group, training.grad_dtype
-            events.append(site.call("all_reduce", "norm gradients", elements, group, dtype=dtype))
+            events.append(site.call("all_reduce", "unsplit grads", elements, group, dtype=dtype))
         if self.model.tied and layout.pp > 1 and {EMBEDDING, HEAD} & set(places):
             events.append(tied_gradient(site, layout, self.units[EMBEDDING].dense.tensors[0]))
         if training.framework.clips_gradients and layout.gpus > 1:

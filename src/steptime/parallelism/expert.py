@@ -18,6 +18,11 @@ def inside_tp_region(site: Site) -> bool:
     return part.tp > 1 and (not part.sp or (part.ep == 1 and part.expert_tp == part.tp))
 
 
+def most_imbalance(experts: Experts, ep: int) -> float:
+    """A rank can get at most every copy of every token, and one copy for each of its experts."""
+    return min(ep, experts.count / experts.top_k)
+
+
 def route(site: Site, experts: Experts) -> Flow:
     rows, router = site.own_tokens, experts.router(site.model.hidden)
     # Softmax, top-k, the balancing loss and sorting are many small kernels.
@@ -30,7 +35,7 @@ def route(site: Site, experts: Experts) -> Flow:
 
 def routed_experts(site: Site, experts: Experts) -> Flow:
     part, hidden = site.part, site.model.hidden
-    imbalance = min(site.training.imbalance, part.ep)
+    imbalance = min(site.training.imbalance, most_imbalance(experts, part.ep))
     sent = site.tokens / part.tp * experts.top_k
     rows = sent * part.expert_tp * imbalance
     here = max(1, experts.count // part.ep)

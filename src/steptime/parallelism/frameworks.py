@@ -35,6 +35,9 @@ class Framework(Struct, frozen=True, kw_only=True):
     zero_stages: tuple[int, ...] = (0, 1, 2, 3)
     """The first is the default."""
     pipeline_zero_stages: tuple[int, ...] = (0, 1, 2, 3)
+    expert_zero_stages: tuple[int, ...] = (0, 1, 2, 3)
+    selective_recompute: bool = True
+    """It has a switch for it. If not, a search leaves it out."""
     schedules: tuple[Schedule, ...] = ("1f1b", "interleaved", "gpipe")
     sequence_parallel: Literal["optional", "default", "absent"] = "optional"
     hybrid_sharding: bool = True
@@ -45,6 +48,8 @@ class Framework(Struct, frozen=True, kw_only=True):
     grad_dtype: Literal["bf16", "fp32"] = "bf16"
     casts_gradients: bool = False
     """The optimizer makes an fp32 copy of its share of 16-bit gradients."""
+    foreach_adam: bool = False
+    """The optimizer makes an fp32 temporary for each weight."""
     copies_buckets: bool = False
     """Gradients are copied into buffers to be reduced."""
     clips_gradients: bool = False
@@ -93,6 +98,7 @@ _TORCH = Framework(
     name="torch",
     zero_stages=(0, 3),
     fp32_weights=True,
+    foreach_adam=True,
     grad_dtype="fp32",
     flat_buckets=False,
     first_bucket_bytes=MIB,
@@ -104,6 +110,7 @@ _TORCH = Framework(
 _FSDP1 = replace(
     _TORCH,
     name="fsdp1",
+    selective_recompute=False,
     axes=("dp",),
     zero_stages=(3, 0),
     sequence_parallel="absent",
@@ -152,6 +159,8 @@ _MEGATRON_LEGACY = replace(
 )
 _DEEPSPEED = Framework(
     name="deepspeed",
+    expert_zero_stages=(0, 1, 2),
+    selective_recompute=False,
     pipeline_zero_stages=(0, 1),
     schedules=("1f1b",),
     sequence_parallel="absent",
@@ -174,6 +183,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         replace(
             _TORCH,
             name="torchtitan",
+            foreach_adam=False,
             zero_stages=(3, 0),
             sequence_parallel="default",
             clips_gradients=True,
@@ -185,6 +195,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         replace(
             _TORCH,
             name="accelerate",
+            selective_recompute=False,
             axes=("dp", "tp", "cp"),
             sequence_parallel="absent",
             grad_dtype="bf16",
@@ -194,6 +205,7 @@ FRAMEWORKS: dict[FrameworkName, Framework] = {
         replace(
             _MEGATRON_LEGACY,
             name="megatron-deepspeed",
+            expert_zero_stages=(0, 1, 2),
             axes=("dp", "tp", "pp", "ep"),
             zero_stages=(0, 1, 2, 3),
             schedules=("1f1b",),

@@ -86,7 +86,7 @@ class Slice(Struct, frozen=True, kw_only=True, cache_hash=True):
 
 
 class Replicas(Struct, frozen=True):
-    """The ranks that hold the same weights: those that shard a copy, and those with the same shard."""
+    """Ranks with the same weights: those that shard a copy, and those with the same shard."""
 
     shard: Group
     replicate: Group

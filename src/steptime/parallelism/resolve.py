@@ -3,6 +3,8 @@
 import re
 from math import gcd
 
+from msgspec.structs import replace
+
 from steptime.core.errors import InputError, quoted
 from steptime.core.units import DTYPE_BYTES, KIB, parse_size
 from steptime.models.model import Model
@@ -22,6 +24,9 @@ def resolve_job(
     dp = _data_degree(options, tp, cp, pp, node_gpus)
     micro_batch = options.get("micro_batch", 1)
     training = resolve_training(training_options, model, dp * micro_batch * pp)
+
+    if training.global_batch <= dp * micro_batch:
+        training = replace(training, ep_overlap=False)
 
     framework = training.framework
     zero, reshard = resolve_zero(framework, options)

@@ -23,7 +23,7 @@ def _choices(number: int, near: int) -> str:
 
 def _missing_axis(framework: Framework, axis: Axis, degree: int) -> str | None:
     if degree > 1 and axis not in framework.axes:
-        return f"{framework.name} has no {axis} axis, so --{axis} must be 1, not {degree}. {_ANY_LAYOUT}"
+        return f"{framework.name} has no {axis} axis. Drop --{axis} {degree}. {_ANY_LAYOUT}"
     return None
 
 
@@ -163,7 +163,7 @@ def pipeline_problem(
 
 
 def sharding_problem(
-    framework: Framework, replicas: int, pp: int, zero: int, shard_group: int | None
+    framework: Framework, replicas: int, pp: int, ep: int, zero: int, shard_group: int | None
 ) -> str | None:
     if zero not in framework.zero_stages:
         return (
@@ -174,6 +174,11 @@ def sharding_problem(
         return (
             f"{framework.name} cannot run --zero {zero} with --pp {pp}. "
             f"Use --zero {listing(framework.pipeline_zero_stages)}."
+        )
+    if ep > 1 and zero not in framework.expert_zero_stages:
+        return (
+            f"{framework.name} cannot run --zero {zero} with --ep {ep}. "
+            f"Use --zero {listing(framework.expert_zero_stages)}."
         )
     if shard_group is None:
         return None
@@ -200,7 +205,9 @@ def check_layout(model: Model, training: Training, layout: Layout) -> None:
         or batch_problem(training.global_batch, layout.dp, layout.micro_batch)
         or stages_problem(model, training, pp, vpp, layout.stage_layers)
         or pipeline_problem(model, training, pp, vpp, layout.schedule, microbatches)
-        or sharding_problem(training.framework, layout.dp * cp, pp, layout.zero, layout.shard_group)
+        or sharding_problem(
+            training.framework, layout.dp * cp, pp, layout.ep, layout.zero, layout.shard_group
+        )
     )
     if problem:
         raise InputError(problem)
@@ -212,7 +219,7 @@ def check_priceable(model: Model, training: Training, layout: Layout) -> None:
     problem = (
         size_problem(layout.microbatches(training.global_batch))
         or stages_problem(model, training, layout.pp, layout.vpp, layout.stage_layers)
-        or sharding_problem(generic, layout.dp * layout.cp, 1, layout.zero, layout.shard_group)
+        or sharding_problem(generic, layout.dp * layout.cp, 1, 1, layout.zero, layout.shard_group)
     )
     if stage_gpus % (layout.ep * layout.expert_tp):
         problem = expert_problem(model, training, stage_gpus, 1, False, layout.ep, layout.expert_tp)

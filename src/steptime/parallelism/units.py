@@ -87,7 +87,7 @@ def _unit(
 
 
 def _hoisted(events: tuple[Event, ...]) -> tuple[Event, ...]:
-    """Overlapped expert traffic hides behind another micro-batch's layer, which is like this one."""
+    """Overlapped expert traffic hides behind another micro-batch's copy of this layer."""
     first = [e for e in events if isinstance(e, Collective) and e.overlap and e.op == "all_to_all"]
     return (*first, *(e for e in events if e not in first)) if first else events
 

@@ -130,7 +130,7 @@ class Bounds:
         return ChunkTimes(forward_s=(forward_s, forward_s), backward_s=(backward_s, backward_s))
 
     def of_pipeline(self, mesh: Mesh, pipeline: Pipeline, played: bool) -> PipelineBound:
-        """A stage does all its work after one micro-batch reaches it, and before the last leaves."""
+        """A stage works after the first micro-batch reaches it, and before the last leaves."""
         stages = self.estimator.workload.stages(mesh.pp, pipeline.vpp, self.space.stage_layers)
         times = {
             chunks: [self._chunk_times(mesh.part, places) for places in chunks]

@@ -33,6 +33,11 @@ class _Case:
         self._fabric = Fabric(run.cluster, run.layout.gpus)
         self._tuning = tuning_for(run.cluster.gpu.chip, run.training.framework.name, constants)
 
+    def least_factors(self) -> list[float]:
+        """No calibration takes a GPU past its best matmul rate or its memory bandwidth."""
+        tuning = self._tuning
+        return [0.95 * tuning.matmul_efficiency, tuning.memory_efficiency, 1 / MOST_FACTOR, 0.6]
+
     def log_error(self, logs: Sequence[float]) -> float:
         timeline = Timeline(self._fabric, self._tuning, _calibration(logs))
         return math.log(Simulation(self._step, timeline).time_s / (self.run.step_time_s or 1))
@@ -69,7 +74,8 @@ def fit_calibration(
         return [case.log_error(at.tolist()) for case in cases]
 
     most = math.log(MOST_FACTOR)
-    logs -= np.clip(median(errors(logs)), -most, most)
+    least = np.log(cases[0].least_factors())
+    logs = np.clip(logs - median(errors(logs)), least, most)
     precision = np.linalg.inv(_SHARED**2 + np.diag(np.square(list(_SPREAD.values()))))
     for _ in range(5):
         now = np.array(errors(logs))
@@ -77,5 +83,5 @@ def fit_calibration(
         # Student-t weights, so that one odd run among several counts for little.
         weighted = slopes.T / (_NOISE**2 + now**2 / 2)
         logs -= np.linalg.solve(weighted @ slopes + precision, weighted @ now + precision @ logs)
-        np.clip(logs, -most, most, out=logs)
+        np.clip(logs, least, most, out=logs)
     return _calibration(logs.tolist(), [case.run for case in cases]), outliers

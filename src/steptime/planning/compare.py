@@ -1,17 +1,20 @@
 """Putting layouts, and the differences between them, into words."""
 
-from steptime.core.units import format_time
+from steptime.core.units import format_size, format_time
 from steptime.parallelism.layout import Layout
-from steptime.planning.search import TIE, Priced, complexity
+from steptime.parallelism.resolve import bucket_bytes
+from steptime.planning.search import TIE, Priced, complexity, is_uneven
+from steptime.simulation.estimator import Estimator
 from steptime.simulation.simulate import Breakdown
 
 
-def describe(layout: Layout) -> str:
-    sharding = ("DDP", "ZeRO-1", "ZeRO-2", "FSDP")[layout.zero]
+def describe(layout: Layout, framework: str) -> str:
+    sharded = "ZeRO-3" if "deepspeed" in framework else "FSDP"
+    sharding = ("DDP", "ZeRO-1", "ZeRO-2", sharded)[layout.zero]
     if layout.shard_group:
         sharding += f" in groups of {layout.shard_group}"
-    if layout.zero == 3 and not layout.reshard:
-        sharding += ", no reshard"
+    if layout.zero == 3 and (layout.pp > 1 or not layout.reshard):
+        sharding += ", reshard" if layout.reshard else ", no reshard"
     degrees = [
         f"dp {layout.dp}",
         f"tp {layout.tp}{'+sp' * layout.sp}" * (layout.tp > 1),
@@ -31,6 +34,16 @@ def describe(layout: Layout) -> str:
     return ", ".join(filter(None, parts))
 
 
+def describe_choice(layout: Layout, estimator: Estimator) -> str:
+    """With the things that a search chose and that are easy to miss."""
+    training = estimator.training
+    text = describe(layout, training.framework.name)
+    usual = bucket_bytes(training, None, layout.zero, layout.dp * layout.cp)
+    if layout.bucket_bytes and layout.bucket_bytes != usual:
+        text += f", {format_size(layout.bucket_bytes)} buckets"
+    return text + ", uneven stages" * is_uneven(estimator, layout)
+
+
 def layout_flags(layout: Layout) -> list[str]:
     """Flags that give `predict` this layout under any framework's defaults."""
     flags = ["--dp", str(layout.dp), "--zero", str(layout.zero)]
@@ -41,7 +54,7 @@ def layout_flags(layout: Layout) -> list[str]:
     flags += ["--sp" if layout.sp else "--no-sp"] * (layout.tp > 1)
     flags += ["--reshard" if layout.reshard else "--no-reshard"] * (layout.zero == 3)
     flags += ["--expert-tp", str(layout.expert_tp)] * (
-        layout.tp > 1 and (layout.ep > 1 or layout.expert_tp != layout.tp)
+        layout.expert_tp != layout.tp or min(layout.tp, layout.ep) > 1
     )
     flags += ["--schedule", "gpipe"] * (layout.schedule == "gpipe")
     if layout.stage_layers:
@@ -69,7 +82,7 @@ def limit(breakdown: Breakdown, time_s: float) -> str:
         del parts["waiting"]
     name, seconds = max(parts.items(), key=lambda pair: pair[1])
     overhead = f"{name} ({seconds / time_s:.0%})"
-    if seconds >= 0.05 * time_s:
+    if seconds >= 0.1 * time_s:
         return overhead
     return f"compute, then {overhead}" if seconds >= 0.01 * time_s else "compute"
 
@@ -90,7 +103,7 @@ def why_it_wins(winner: Priced, runner_up: Priced, ours: Breakdown, theirs: Brea
     if lead > TIE:
         return f"The runner-up takes {lead:.1%} longer.{trade.replace(' It', ' The winner')}"
     if runner_up.memory.tight and not winner.memory.tight:
-        reason = "leaves more room in memory"
+        reason = "is not tight on memory"
     elif complexity(winner) < complexity(runner_up):
         reason = "is simpler"
     else:

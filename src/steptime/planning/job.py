@@ -50,6 +50,9 @@ def read_job(
         layout=only(values, LayoutOptions),
     )
     gpu = job.cluster.gpu
+    if gpu.chip == "volta":
+        job.training.setdefault("precision", "fp16")
+        job.training.setdefault("flash_attention", False)
     fp8 = values.get("precision", "fp8" if "fp8_recipe" in values else "bf16") == "fp8"
     if fp8 and gpu.fp8_peak_tflops is None:
         raise InputError(f"{gpu.name} has no fp8. Use --precision bf16, or give --fp8-peak-tflops.")

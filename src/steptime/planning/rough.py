@@ -26,7 +26,7 @@ _HUGE_BATCH = 4096
 
 
 class BestCaseTimeline(Timeline):
-    """Every byte moves at the best rate that any size gets, since a measured curve need not rise."""
+    """Every byte moves at the best rate that any size gets: a measured curve need not rise."""
 
     def __init__(self, estimator: Estimator) -> None:
         super().__init__(estimator.fabric, estimator.tuning, estimator.calibration)

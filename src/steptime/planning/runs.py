@@ -1,5 +1,6 @@
 """A table of training runs: the settings of each, and what was measured, if anything."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 
@@ -16,12 +17,13 @@ from steptime.core.units import GIB, MIB, listing
 from steptime.models.model import Model
 from steptime.parallelism.layout import Layout
 from steptime.parallelism.resolve import resolve_job
-from steptime.parallelism.rules import check_priceable
+from steptime.parallelism.rules import check_layout, check_priceable
 from steptime.parallelism.training import Training
 from steptime.planning.job import JobOptions, only, read_job
 
 MAX_TABLE_BYTES = 32 * MIB
 MemoryKind = Literal["allocated", "reserved", "nvidia-smi"]
+_UNITS = {"step_time_s": "s", "peak_memory_gib": "GiB"}
 _LABELS = ("id", "source", "model", "assumed", "notes")
 
 
@@ -49,13 +51,16 @@ def read_runs(path: Path, files: FabricFiles) -> tuple[list[Run], list[Finding]]
     """The rows that can be priced, and a finding for each one that cannot."""
     types = option_types(JobOptions) | option_types(_Measurements)
     known = {*types, *_LABELS, "config"}
-    table = read_table(path, known, MAX_TABLE_BYTES)
-    runs, problems = [], []
+    whole = {name for name, kind in types.items() if get_args(kind)[:1] == (int,)}
+    table = read_table(path, known, whole, MAX_TABLE_BYTES)
+    runs, problems, doubts = [], [], []
     for row in table.rows:
         try:
             runs.append(_run(row, table, path, files))
         except InputError as error:
             problems.append((row, str(error)))
+        else:
+            doubts += [(row, doubt) for doubt in _doubts(runs[-1], row, table)]
     if not runs:
         row, problem = problems[0]
         raise InputError(f"{path} has no usable row. Line {row.line}: {problem}")
@@ -69,6 +74,16 @@ def read_runs(path: Path, files: FabricFiles) -> tuple[list[Run], list[Finding]]
             fix="Mend the row. Columns are the job flags, with underscores.",
         )
         for row, problem in problems
+    ]
+    findings += [
+        Finding(
+            code="odd_row",
+            severity="warning",
+            message=f"{path}, line {row.line} was predicted, but may have a mistake.",
+            evidence=doubt,
+            fix="Check the row.",
+        )
+        for row, doubt in doubts
     ]
     if unknown := [name for name in table.columns if name and name not in known]:
         hints = "".join(suggestion(name, known - set(table.columns)) for name in unknown[:20])
@@ -84,9 +99,21 @@ def read_runs(path: Path, files: FabricFiles) -> tuple[list[Run], list[Finding]]
     return runs, findings
 
 
+def _doubts(run: Run, row: TableRow, table: Table) -> Iterator[str]:
+    if row.cell_count < len(table.columns):
+        yield f"It has {row.cell_count} cells for {len(table.columns)} columns; the rest are blank."
+    try:
+        check_layout(run.model, run.training, run.layout)
+    except InputError as error:
+        yield str(error)
+
+
 def _run(row: TableRow, table: Table, path: Path, files: FabricFiles) -> Run:
-    if row.problem:
-        raise InputError(row.problem)
+    if row.cell_count > len(table.columns):
+        raise InputError(
+            f"{row.cell_count} cells under {len(table.columns)} columns. "
+            "Quote any cell that holds the separator."
+        )
     options, measured = (_typed(row, table, schema) for schema in (JobOptions, _Measurements))
     required = ["seq_len", "global_batch", *(() if "dp" in options else ["gpus"])]
     required += [] if "config" in row.cells else ["layers", "hidden", "heads"]
@@ -122,6 +149,7 @@ def _typed(row: TableRow, table: Table, schema: type) -> dict[str, str]:
     cells = {}
     for name, kind in option_types(schema).items():
         if (text := row.cells.get(name)) is not None:
+            text = text.removesuffix(_UNITS.get(name, "")).strip()
             if get_origin(kind) is Annotated:
                 whole = get_args(kind)[0] is int
                 text = table.whole_number(text) if whole else table.number(text)

@@ -42,7 +42,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
 
 def complexity(priced: Priced) -> tuple[float, ...]:
-    """Room in memory comes first; then fewer axes, and fewer settings to get right."""
+    """Not being tight on memory comes first; then fewer axes, and fewer settings to get right."""
     layout = priced.layout
     axes = sum(degree > 1 for degree in (layout.tp, layout.cp, layout.pp, layout.ep))
     # Sharding gradients inside a pipeline is as hard to run as another axis.
@@ -71,8 +71,9 @@ def ranked(priced: Iterable[Priced], top: int, key: Callable[[Layout], Hashable]
 class Search:
     """Branch and bound: always look closer at the group of layouts whose lower bound is least."""
 
-    def __init__(self, estimator: Estimator, space: Space, top: int) -> None:
-        self.estimator, self.space, self.top = estimator, space, top
+    def __init__(self, estimator: Estimator, space: Space, top: int, roomy: bool = False) -> None:
+        """`roomy` leaves out the layouts that are tight on memory."""
+        self.estimator, self.space, self.top, self.roomy = estimator, space, top, roomy
         self.bounds = Bounds(estimator, space)
         self.meshes = list(space.meshes())
         grids = {(m.part.tp, m.part.cp, m.pp, m.part.ep) for m in self.meshes}
@@ -137,7 +138,7 @@ class Search:
         for sharding in self.space.choices(mesh)[1]:
             layout = self.space.layout(mesh, pipeline, sharding)
             memory = worst_memory(loads, estimator.training, layout, estimator.cluster.gpu)
-            if memory.fits:
+            if memory.fits and not (self.roomy and memory.tight):
                 bound_s = self.bounds.of_layout(mesh, bound, layout)
                 least = Priced(layout, bound_s, memory, is_uneven(estimator, layout))
                 self._push(least.time_s, partial(self._play, mesh, least, played))

@@ -72,6 +72,8 @@ class Space:
 
     def meshes(self) -> Iterator[Mesh]:
         model, training, pins = self.model, self.training, self.pins
+        selective = training.framework.selective_recompute
+        recomputes = [mode for mode in get_args(Recompute) if selective or mode != "selective"]
         for tp, sp, cp, pp, dp in self._grids():
             for ep, expert_tp in self._expert_grids(dp * cp * tp, tp, sp):
                 sizes = rules.divisors(max(1, training.global_batch // dp))
@@ -79,13 +81,15 @@ class Space:
                 for micro_batch in _either(pins.get("micro_batch"), usual):
                     problem = rules.batch_problem(training.global_batch, dp, micro_batch)
                     microbatches = training.global_batch // (dp * micro_batch)
+                    if training.ep_overlap and ep > 1 and microbatches == 1:
+                        problem = "--ep-overlap needs two micro-batches. Raise --global-batch."
                     if not (
                         self._legal(4, problem)
                         and self.pipelines(pp, microbatches)
-                        and self.shardings(dp * cp, tp, pp)
+                        and self.shardings(dp * cp, tp, pp, ep)
                     ):
                         continue
-                    for recompute in _either(pins.get("recompute"), get_args(Recompute)):
+                    for recompute in _either(pins.get("recompute"), recomputes):
                         part = Slice(
                             tp=tp,
                             sp=sp,
@@ -149,7 +153,7 @@ class Space:
                 found.append(Pipeline(vpp, schedule))
         return found
 
-    def _shardings(self, replicas: int, tp: int, pp: int) -> list[Sharding]:
+    def _shardings(self, replicas: int, tp: int, pp: int, ep: int) -> list[Sharding]:
         framework = self.training.framework
         found: list[Sharding] = []
         pinned_zero, pinned_reshard = resolve_zero(framework, self.pins)
@@ -168,7 +172,8 @@ class Space:
                 groups = [pinned]
             reshards = _either(pinned_reshard, (True, False)) if zero == 3 else [False]
             for group, reshard in product(groups, reshards):
-                if self._legal(7, rules.sharding_problem(framework, replicas, pp, zero, group)):
+                problem = rules.sharding_problem(framework, replicas, pp, ep, zero, group)
+                if self._legal(7, problem):
                     bucket = bucket_bytes(self.training, self._bucket, zero, replicas)
                     found.append(Sharding(zero, group, reshard, bucket))
         return found
@@ -176,7 +181,7 @@ class Space:
     def choices(self, mesh: Mesh) -> tuple[list[Pipeline], list[Sharding]]:
         return (
             self.pipelines(mesh.pp, mesh.microbatches),
-            self.shardings(mesh.dp * mesh.part.cp, mesh.part.tp, mesh.pp),
+            self.shardings(mesh.dp * mesh.part.cp, mesh.part.tp, mesh.pp, mesh.part.ep),
         )
 
     def layout(self, mesh: Mesh, pipeline: Pipeline, sharding: Sharding) -> Layout:

@@ -19,13 +19,14 @@ def draw_cost(page: Page, cost: Cost) -> None:
         f"({plural(cost.nodes, 'node')}): {format_time(cost.time_s)} ({how})",
         "bold",
     )
+    step = "message" if cost.op in ("all_to_all", "send_recv") else "ring step"
     page.heading("Each rank")
     page.table(
         "lrw",
         [
             ("holds before", size(cost.before.size_bytes), cost.before.what),
             ("holds after", size(cost.after.size_bytes), cost.after.what),
-            ("sends", size(cost.bytes_sent_per_rank), f"in {plural(cost.ring_steps, 'ring step')}"),
+            ("sends", size(cost.bytes_sent_per_rank), f"in {plural(cost.ring_steps, step)}"),
         ],
     )
     page.heading("Time")

@@ -2,7 +2,6 @@
 
 from steptime.api.plan import Plan
 from steptime.core.units import format_memory, format_time, plural
-from steptime.planning.compare import describe
 from steptime.report.page import Page
 from steptime.report.predict import draw_job, speed
 
@@ -18,9 +17,13 @@ def draw_plan(page: Page, plan: Plan) -> None:
         return
 
     best = plan.layouts[0]
-    page.line(f"Best: {describe(best.layout)}", "bold")
+    page.line(f"Best: {best.description}", "bold")
     page.line(speed(best.step_time_s, best.step_time_range_s, best.tokens_per_s, best.mfu), "bold")
     draw_job(page, plan)
+    if plan.roomy:
+        slower = plan.roomy.step_time_s / best.step_time_s - 1
+        page.heading(f"It is tight on memory. The best with room to spare is {slower:.1%} slower:")
+        page.line(plan.roomy.description, indent=2)
     page.heading(f"The top {len(plan.layouts)} of {plural(plan.considered, 'legal layout')}")
     page.table(
         "rrrrw",
@@ -32,13 +35,13 @@ def draw_plan(page: Page, plan: Plan) -> None:
                     str(place),
                     format_time(each.step_time_s),
                     f"{each.mfu:.1%}",
-                    format_memory(each.peak_memory_bytes),
-                    describe(each.layout),
+                    format_memory(each.needed_memory_bytes),
+                    each.description,
                 ),
                 ("", "", "", "(tight)" * each.tight, f"limited by {each.limited_by}"),
             )
         ],
-        ("#", "step", "MFU", "memory", "layout"),
+        ("#", "step", "MFU", "needs", "layout"),
     )
     if plan.reason:
         page.heading("Why 1 beats 2")
@@ -46,4 +49,7 @@ def draw_plan(page: Page, plan: Plan) -> None:
     page.findings(plan.findings)
     page.heading("To see its collectives, time and memory")
     page.command(best.command)
+    if plan.roomy:
+        page.heading("And those of the layout with room to spare")
+        page.command(plan.roomy.command)
     page.notes("Basis", plan.assumptions)

@@ -50,7 +50,9 @@ def draw_prediction(page: Page, result: Prediction) -> None:
         "bold" if result.fits else "bold red",
     )
     draw_job(page, result)
-    page.line(f"{describe(result.layout)}; {plural(result.microbatches, 'micro-batch')}")
+    page.line(
+        f"{describe(result.layout, result.framework)}; {plural(result.microbatches, 'micro-batch')}"
+    )
     _draw_time(page, result)
     _draw_memory(page, result)
     _draw_collectives(page, result)

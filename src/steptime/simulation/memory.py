@@ -12,8 +12,9 @@ from steptime.parallelism.units import EMBEDDING, FIRST_LAYER, Unit
 from steptime.simulation.schedule import in_flight
 
 # What the allocator caches beyond the peak, as shares of the state and of all that comes and
-# goes. When memory runs short it frees most of that, and only the stranded share is lost.
-_CACHED_STATE, _CACHED, _STRANDED = 0.025, 0.11, 0.03
+# goes. When memory runs short it frees most of the second, down to the stranded share.
+_CACHED_STATE, _CACHED, _STRANDED = 0.025, 0.10, 0.04
+_FULL = 0.96
 # PyTorch does not count the CUDA context, or the buffers of each NCCL communicator.
 _CONTEXT_BYTES, _COMMUNICATOR_BYTES = 0.6 * GIB, 0.5 * GIB
 
@@ -41,8 +42,8 @@ class Memory(Struct, frozen=True, kw_only=True):
 
     @property
     def tight(self) -> bool:
-        """It fits only if the allocator gives back its cache in the middle of a step."""
-        return self.fits and self.reserved_bytes + self.outside_bytes > self.capacity_bytes
+        """It fits, but with the allocator's cache it is within this model's error of full."""
+        return self.fits and self.reserved_bytes + self.outside_bytes > _FULL * self.capacity_bytes
 
 
 class StageLoad(Struct, frozen=True, kw_only=True):
@@ -123,7 +124,7 @@ def worst_memory(loads: list[StageLoad], training: Training, layout: Layout, gpu
         allocated_bytes=allocated,
         reserved_bytes=allocated + unshared + round(_CACHED_STATE * state + _CACHED * passing),
         outside_bytes=outside,
-        needed_bytes=allocated + round(_STRANDED * passing) + outside,
+        needed_bytes=allocated + round(_CACHED_STATE * state + _STRANDED * passing) + outside,
         capacity_bytes=round(gpu.usable_gib * GIB),
         stage=stage,
     )
@@ -158,8 +159,7 @@ def _parts(
     elif framework.copies_buckets and reduce_bytes == 4 and zero < 2:
         grad_bytes += 2
     update = 0.0
-    if framework.fp32_weights or (framework.casts_gradients and reduce_bytes == 2):
-        # torch's foreach Adam makes one fp32 temporary; the others copy the gradients to fp32.
+    if framework.foreach_adam or (framework.casts_gradients and reduce_bytes == 2):
         update = 4 * shard
     return (
         round(weight_bytes * (shard if zero == 3 else whole)),

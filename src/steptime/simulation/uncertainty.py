@@ -17,7 +17,7 @@ from steptime.simulation.timeline import Timeline
 _SOFTWARE = 0.13
 _ASSUMED_FABRIC = 0.06
 _CALIBRATED = (0.085, 0.07, 0.06)
-_EXPERTS = 0.12
+_EXPERTS = 0.16
 _UNMEASURED_GPU = 0.2
 _APPROXIMATE_MODEL = 0.15
 _SLOW_FABRIC, _SLOW_HOST = 1.5, 1.3
@@ -35,7 +35,7 @@ def step_time_range(
         return max(0.0, math.log(Simulation(simulation.step, timeline).time_s / simulation.time_s))
 
     doubts = [_APPROXIMATE_MODEL * bool(model.approximations)]
-    if runs:
+    if runs and calibration.framework in ("", estimator.training.framework.name):
         doubts.append(_CALIBRATED[min(runs, len(_CALIBRATED)) - 1])
     else:
         doubts += [
