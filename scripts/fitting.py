@@ -8,6 +8,7 @@ weighted alike, a loss that turns linear past 4%, and a pull towards the priors.
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from steptime.cluster.cluster import Calibration
 from steptime.cluster.fabric import Fabric
 from steptime.parallelism.derive import Workload
 from steptime.planning.runs import Run
+from steptime.planning.score import score_run
 from steptime.simulation.constants import Constants, Tuning, tuning_for
 from steptime.simulation.simulate import Simulation
 from steptime.simulation.timeline import Timeline
@@ -72,6 +74,7 @@ def _softened(values: Array, knee: float) -> Array:
 class Fit:
     def __init__(self, cases: Sequence[Case], template: Constants) -> None:
         self.cases, self.template = cases, template
+        self._for_memory = [name for name, each in template.items() if each.fitted_to == "memory"]
         self.unknowns = [(name, "", "") for name in template] + [
             (name, kind, key)
             for name, constant in template.items()
@@ -139,4 +142,17 @@ class Fit:
                     break
             else:
                 break
-        return self.constants(x)
+        return self._with_memory(self.constants(x))
+
+    def _with_memory(self, constants: Constants) -> Constants:
+        """Each memory constant in turn, by a scan over the runs that report reserved memory."""
+        runs = [c.run for c in self.cases if c.run.memory_bytes and c.run.memory_kind == "reserved"]
+
+        def error(name: str, value: float) -> float:
+            trial = constants | {name: replace(constants[name], value=value)}
+            return sum(abs(score_run(run, None, trial).memory_error or 0) for run in runs)
+
+        for name in self._for_memory if runs else ():
+            values = np.linspace(*constants[name].limits, 22).round(3).tolist()
+            constants[name].value = min(values, key=partial(error, name))
+        return constants

@@ -16,7 +16,7 @@ from steptime.parallelism.layout import Layout
 from steptime.planning.bounds import Bounds, PipelineBound
 from steptime.planning.space import Mesh, Pipeline, Space
 from steptime.simulation.estimator import Estimator
-from steptime.simulation.memory import Memory, StageLoad, stage_loads, worst_memory
+from steptime.simulation.memory import Memory, StageLoad, stage_loads
 
 # Layouts closer than this are ranked by simplicity, as the model cannot tell them apart.
 TIE = 0.02
@@ -137,7 +137,7 @@ class Search:
         played = cache(partial(self.bounds.of_pipeline, mesh, pipeline, played=True))
         for sharding in self.space.choices(mesh)[1]:
             layout = self.space.layout(mesh, pipeline, sharding)
-            memory = worst_memory(loads, estimator.training, layout, estimator.cluster.gpu)
+            memory = estimator.memory_from(loads, layout)
             if memory.fits and not (self.roomy and memory.tight):
                 bound_s = self.bounds.of_layout(mesh, bound, layout)
                 least = Priced(layout, bound_s, memory, is_uneven(estimator, layout))
@@ -217,7 +217,7 @@ def leanest(estimator: Estimator, space: Space, meshes: Iterable[Mesh]) -> Layou
         loads = loads_of(estimator, space, mesh, pipelines[0])
         for sharding in shardings:
             layout = space.layout(mesh, pipelines[0], sharding)
-            memory = worst_memory(loads, estimator.training, layout, estimator.cluster.gpu)
+            memory = estimator.memory_from(loads, layout)
             if best is None or memory.needed_bytes < best[0]:
                 best = (memory.needed_bytes, layout)
     return best and best[1]

@@ -17,6 +17,7 @@ class Constant(Struct, kw_only=True, omit_defaults=True):
     prior: float
     limits: tuple[float, float]
     by: list[Literal["gpu", "framework"]]
+    fitted_to: Literal["time", "memory"] = "time"
     value: float | None = None
     gpu: dict[str, float] = {}
     framework: dict[str, float] = {}
@@ -56,6 +57,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
     skew: float
     jitter_s: float
     straggling: float
+    cached_share: float
 
 
 @cache

@@ -7,7 +7,7 @@ from steptime.parallelism.derive import Workload
 from steptime.parallelism.layout import Layout
 from steptime.parallelism.training import Training
 from steptime.simulation.constants import Constants, tuning_for
-from steptime.simulation.memory import Memory, stage_loads, worst_memory
+from steptime.simulation.memory import Memory, StageLoad, stage_loads, worst_memory
 from steptime.simulation.simulate import Simulation
 from steptime.simulation.timeline import Timeline
 
@@ -38,4 +38,10 @@ class Estimator:
             layout.schedule,
             layout.microbatches(self.training.global_batch),
         )
-        return worst_memory(loads, self.training, layout, self.cluster.gpu)
+        return self.memory_from(loads, layout)
+
+    def memory_from(self, loads: list[StageLoad], layout: Layout) -> Memory:
+        """For callers that try many data-parallel strategies on the same stages."""
+        return worst_memory(
+            loads, self.training, layout, self.cluster.gpu, self.tuning.cached_share
+        )

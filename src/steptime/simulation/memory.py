@@ -11,9 +11,9 @@ from steptime.parallelism.training import OPTIMIZER_BYTES, Training
 from steptime.parallelism.units import EMBEDDING, FIRST_LAYER, Unit
 from steptime.simulation.schedule import in_flight
 
-# What the allocator caches beyond the peak, as shares of the state and of all that comes and
-# goes. When memory runs short it frees most of the second, down to the stranded share.
-_CACHED_STATE, _CACHED, _STRANDED = 0.025, 0.10, 0.04
+# What the allocator loses even once it has freed its cache, as shares of the state and of all
+# that comes and goes. Assumed: the largest that leave nearly every published run fitting.
+_STRANDED_STATE, _STRANDED = 0.025, 0.04
 _FULL = 0.96
 # PyTorch does not count the CUDA context, or the buffers of each NCCL communicator.
 _CONTEXT_BYTES, _COMMUNICATOR_BYTES = 0.6 * GIB, 0.5 * GIB
@@ -102,7 +102,9 @@ def stage_loads(
     return loads
 
 
-def worst_memory(loads: list[StageLoad], training: Training, layout: Layout, gpu: Gpu) -> Memory:
+def worst_memory(
+    loads: list[StageLoad], training: Training, layout: Layout, gpu: Gpu, cached_share: float
+) -> Memory:
     shards = (layout.shards(False), layout.shards(True))
     parts = [(_parts(load, training, layout, *shards), load.stage) for load in loads]
     (weights, gradients, optimizer, activations, buffers, update), stage = max(
@@ -122,9 +124,11 @@ def worst_memory(loads: list[StageLoad], training: Training, layout: Layout, gpu
         activations_bytes=activations,
         buffers_bytes=buffers,
         allocated_bytes=allocated,
-        reserved_bytes=allocated + unshared + round(_CACHED_STATE * state + _CACHED * passing),
+        reserved_bytes=allocated
+        + unshared
+        + round(_STRANDED_STATE * state + cached_share * passing),
         outside_bytes=outside,
-        needed_bytes=allocated + round(_CACHED_STATE * state + _STRANDED * passing) + outside,
+        needed_bytes=allocated + round(_STRANDED_STATE * state + _STRANDED * passing) + outside,
         capacity_bytes=round(gpu.usable_gib * GIB),
         stage=stage,
     )
