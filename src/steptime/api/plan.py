@@ -6,10 +6,10 @@ from typing import Unpack
 
 from msgspec import Struct
 
-from steptime.api.predict import Prediction, assumptions, prediction
+from steptime.api.predict import JobResult, Prediction, assumptions, prediction
 from steptime.cluster.files import PathLike, Paths, as_paths, read_fabric
 from steptime.core.errors import InputError, flag
-from steptime.core.findings import Finding, Result, worst_first
+from steptime.core.findings import Finding, worst_first
 from steptime.core.options import checked, option_types
 from steptime.core.units import format_memory, plural
 from steptime.parallelism.layout import Layout, LayoutOptions
@@ -44,15 +44,7 @@ class RankedLayout(Struct, frozen=True, kw_only=True):
     """The `predict` command for this layout."""
 
 
-class Plan(Result, frozen=True, kw_only=True):
-    model: str
-    parameters: int
-    active_parameters: int
-    gpu: str
-    gpus: int
-    framework: str
-    seq_len: int
-    global_batch: int
+class Plan(JobResult, frozen=True, kw_only=True):
     considered: int
     """Legal layouts. Those not `priced` in full were ruled out by memory or by a bound."""
     priced: int

@@ -31,7 +31,9 @@ class Stage(Struct, frozen=True, kw_only=True):
     """In its forward and backward passes."""
 
 
-class Prediction(Result, frozen=True, kw_only=True):
+class JobResult(Result, frozen=True, kw_only=True):
+    """The job that a result is about."""
+
     model: str
     parameters: int
     active_parameters: int
@@ -40,6 +42,9 @@ class Prediction(Result, frozen=True, kw_only=True):
     framework: str
     seq_len: int
     global_batch: int
+
+
+class Prediction(JobResult, frozen=True, kw_only=True):
     microbatches: int
     layout: Layout
     step_time_s: float

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from itertools import groupby
 
-from steptime.api.plan import Plan
-from steptime.api.predict import Prediction
+from steptime.api.predict import JobResult, Prediction
 from steptime.core.units import (
     format_bytes,
     format_count,
@@ -20,7 +19,7 @@ from steptime.simulation.simulate import CollectiveRow
 _WHEN = {"forward": "fwd", "recompute": "refwd", "backward": "bwd", "update": "update"}
 
 
-def draw_job(page: Page, job: Prediction | Plan) -> None:
+def draw_job(page: Page, job: JobResult) -> None:
     size = format_count(job.parameters)
     if job.active_parameters != job.parameters:
         size += f", {format_count(job.active_parameters)} active"
