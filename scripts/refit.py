@@ -74,7 +74,7 @@ def put(page: Path, name: str, text: str) -> None:
     page.write_text(pattern.sub(lambda match: match[1] + text + match[2], page.read_text()))
 
 
-def write_tables(fit: Accuracy, left_out: dict[str, Constants]) -> None:
+def write_tables(fit: Accuracy, shipped: Constants, left_out: dict[str, Constants]) -> None:
     runs = [run for run in all_runs() if run.source in left_out]
     scored = [score_run(run, None, left_out[run.source]) for run in runs]
     unseen = summary(runs, scored)
@@ -83,8 +83,9 @@ def write_tables(fit: Accuracy, left_out: dict[str, Constants]) -> None:
     for source, constants in left_out.items():
         mine = [run for run in runs if run.source == source]
         held[source] = summary(mine, [each for each in scored if each.source == source]).in_range
-        calibrated[source] = [calibrated_error(mine, constants, count) for count in (1, 3)]
-    one, three = (fmean(pair[i] or 0 for pair in calibrated.values()) for i in (0, 1))
+        trials = ((constants, 1), (constants, 3), (shipped, 3))
+        calibrated[source] = [calibrated_error(mine, *trial) for trial in trials]
+    one, three, seen = (fmean(each[i] or 0 for each in calibrated.values()) for i in range(3))
 
     top_pick = f"{fit.top_pick_loss:.1%} slower ({fit.top_pick_jobs} jobs)"
     memory = {group.name: f"{group.error:.1%} ({group.runs} runs)" for group in fit.memory}
@@ -93,7 +94,8 @@ def write_tables(fit: Accuracy, left_out: dict[str, Constants]) -> None:
         ["Step time, each source left out of the fit", f"{unseen.error:.1%}"],
         ["The same, after calibrating on one run", f"{one:.1%}"],
         ["The same, after calibrating on three runs", f"{three:.1%}"],
-        ["Left-out runs inside the range", f"{fmean(held.values()):.0%}"],
+        ["Calibrating on three runs, with the shipped constants", f"{seen:.1%}"],
+        ["Left-out runs inside the range, averaged by source", f"{fmean(held.values()):.0%}"],
         ["Top pick against the measured best", top_pick],
         ["Peak allocated memory", memory["allocated"]],
         ["Reserved memory", memory["reserved"]],
@@ -141,7 +143,7 @@ def main() -> None:
     (ROOT / "data" / "accuracy.json").write_text(json.dumps(recorded, indent=2) + "\n")
     (ROOT / "docs" / "accuracy.svg").write_text(scatter_svg(scored))
     if not quick:
-        write_tables(fit, dict(zip(sources, others, strict=True)))
+        write_tables(fit, constants, dict(zip(sources, others, strict=True)))
     print(f"step time is {fit.error:.1%} off")
 
 

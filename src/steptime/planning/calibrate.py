@@ -18,8 +18,8 @@ from steptime.simulation.timeline import Timeline
 
 # Standard deviations of logarithms: the shared factor, then each kind's own, and a run's noise.
 _SHARED = 0.2
-_SPREAD = {"compute": 0.06, "memory_bound": 0.2, "host": 0.3, "communication": 0.25}
-_NOISE = 0.025
+_SPREAD = {"compute": 0.04, "memory_bound": 0.15, "host": 0.4, "communication": 0.15}
+_NOISE = 0.04
 MOST_FACTOR = 2.5
 # A run this far from its prediction has a wrong cell or a fault, and would teach nothing.
 OUTLIER = 3.0
@@ -60,28 +60,35 @@ def fit_calibration(
     runs: Sequence[Run], constants: Constants | None = None
 ) -> tuple[Calibration | None, list[Run]]:
     """The calibration, if any run is usable, and the runs left out as outliers."""
-    import numpy as np
-
-    logs = np.zeros(len(_SPREAD))
     every = [_Case(run, constants) for run in runs[:: -(-len(runs) // MAX_RUNS)]]
-    first = [case.log_error(logs.tolist()) for case in every]
-    cases = [case for case, e in zip(every, first, strict=True) if abs(e) < math.log(OUTLIER)]
+    cases = [case for case in every if abs(case.log_error([0.0] * 4)) < math.log(OUTLIER)]
     outliers = [case.run for case in every if case not in cases]
     if not cases:
         return None, outliers
+    # A host that is hidden behind the GPU has no slope to follow, so try a slow one too.
+    _, logs = min(_descend(cases, math.log(host)) for host in (1.0, 1.7))
+    return _calibration(logs, [case.run for case in cases]), outliers
 
-    def errors(at: "np.ndarray[tuple[int, ...], np.dtype[np.float64]]") -> list[float]:
-        return [case.log_error(at.tolist()) for case in cases]
 
-    most = math.log(MOST_FACTOR)
-    least = np.log(cases[0].least_factors())
-    logs = np.clip(logs - median(errors(logs)), least, most)
+def _descend(cases: list[_Case], log_host: float) -> tuple[float, list[float]]:
+    """Gauss-Newton on a Student-t loss, so that one odd run among several counts for little."""
+    import numpy as np
+
+    def errors(logs: list[float]) -> list[float]:
+        return [case.log_error(logs) for case in cases]
+
+    least, most = np.log(cases[0].least_factors()), math.log(MOST_FACTOR)
     precision = np.linalg.inv(_SHARED**2 + np.diag(np.square(list(_SPREAD.values()))))
-    for _ in range(5):
-        now = np.array(errors(logs))
-        slopes = np.array([(errors(logs + 0.02 * e) - now) / 0.02 for e in np.eye(len(logs))]).T
-        # Student-t weights, so that one odd run among several counts for little.
-        weighted = slopes.T / (_NOISE**2 + now**2 / 2)
-        logs -= np.linalg.solve(weighted @ slopes + precision, weighted @ now + precision @ logs)
-        np.clip(logs, least, most, out=logs)
-    return _calibration(logs.tolist(), [case.run for case in cases]), outliers
+    logs = np.array([log_host * (kind == "host") for kind in _SPREAD])
+    logs = np.clip(logs - median(errors(logs.tolist())), least, most)
+    tried = []
+    for _ in range(6):
+        now = np.array(errors(logs.tolist()))
+        loss = 3 * np.log1p(now**2 / (2 * _NOISE**2)).sum() + logs @ precision @ logs
+        tried.append((float(loss), logs.tolist()))
+        nudged = [errors((logs + 0.02 * unit).tolist()) for unit in np.eye(len(logs))]
+        slopes = (np.array(nudged) - now) / 0.02
+        weighted = 3 * slopes / (2 * _NOISE**2 + now**2)
+        step = np.linalg.solve(weighted @ slopes.T + precision, weighted @ now + precision @ logs)
+        logs = np.clip(logs - step, least, most)
+    return min(tried)

@@ -14,13 +14,14 @@ from steptime.simulation.estimator import Estimator
 from steptime.simulation.simulate import Simulation
 from steptime.simulation.timeline import Timeline
 
-_SOFTWARE = 0.13
-_ASSUMED_FABRIC = 0.06
-_CALIBRATED = (0.085, 0.07, 0.06)
+# Faster and slower: there are more ways for a real run to lose time than to gain it.
+_SOFTWARE = (0.11, 0.22)
+_ASSUMED_FABRIC = 0.08
+_CALIBRATED = (0.13, 0.11, 0.10)
 _EXPERTS = 0.16
 _UNMEASURED_GPU = 0.2
 _APPROXIMATE_MODEL = 0.15
-_SLOW_FABRIC, _SLOW_HOST = 1.5, 1.3
+_SLOW_FABRIC, _SLOW_HOST = 1.5, 1.6
 
 
 def step_time_range(
@@ -36,20 +37,21 @@ def step_time_range(
 
     doubts = [_APPROXIMATE_MODEL * bool(model.approximations)]
     if runs and calibration.framework in ("", estimator.training.framework.name):
-        doubts.append(_CALIBRATED[min(runs, len(_CALIBRATED)) - 1])
+        faster = slower = _CALIBRATED[min(runs, len(_CALIBRATED)) - 1]
     else:
+        faster, slower = _SOFTWARE
+        slow_host = replace(calibration, host=_SLOW_HOST * calibration.host)
+        slower = math.hypot(slower, growth(Timeline(fabric, tuning, slow_host)))
         doubts += [
-            _SOFTWARE,
             _ASSUMED_FABRIC * (fabric.price("all_reduce", 1, world).basis == "assumed"),
             _EXPERTS * (model.experts is not None),
             _UNMEASURED_GPU * (not gpu_was_fitted(estimator.cluster.gpu.chip, constants)),
-            growth(Timeline(fabric, tuning, replace(calibration, host=_SLOW_HOST))),
         ]
     # A fabric can be far slower than its datasheet, but not much faster.
     network = growth(Timeline(fabric, tuning, calibration, _SLOW_FABRIC))
     return (
-        simulation.time_s * math.exp(-math.hypot(*doubts, network / 2)),
-        simulation.time_s * math.exp(math.hypot(*doubts, network)),
+        simulation.time_s * math.exp(-math.hypot(*doubts, faster, network / 2)),
+        simulation.time_s * math.exp(math.hypot(*doubts, slower, network)),
     )
 
 
