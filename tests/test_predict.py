@@ -5,6 +5,7 @@ from jobs import JOBS, layouts, meshes, setup
 
 import steptime
 from steptime.parallelism.rules import check_layout
+from steptime.simulation.explain import explain
 
 MIB = 2**20
 EXAMPLE = {"gpu": "a100-80gb", "gpus": 16, "busbw": "40GB/s", "micro_batch": 2}
@@ -227,7 +228,7 @@ def test_the_parts_add_up(case):
     estimator, layout = meshes(case[0])[0], case[-1]
     check_layout(estimator.model, estimator.training, layout)
     simulation = estimator.simulate(layout)
-    parts, rows, _ = simulation.explain()
+    parts, rows, _ = explain(simulation)
     others = parts.compute_s + parts.bubble_s + parts.optimizer_s + parts.waiting_s
     assert others + sum(parts.exposed_s.values()) == pytest.approx(simulation.time_s)
     if layout.pp == 1:

@@ -101,7 +101,9 @@ def test_one_run_calibrates_other_layouts(tmp_path):
 
 def test_calibration_never_goes_wild(tmp_path):
     result = steptime.calibrate(saved(tmp_path, timed([1.1, 1.1, 2.5, 1000])))
-    assert [finding.code for finding in result.findings] == ["calibration_outlier"]
+    assert [finding.code for finding in result.findings] == [
+        *("calibration_outlier", "poor_calibration")
+    ]
     assert result.calibration.compute == pytest.approx(1.1, abs=0.2)
 
 

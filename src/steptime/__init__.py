@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from steptime.core.errors import InputError
     from steptime.core.findings import Finding
     from steptime.parallelism.layout import Layout
+    from steptime.simulation.explain import Breakdown, CollectiveRow
     from steptime.simulation.memory import Memory
-    from steptime.simulation.simulate import Breakdown, CollectiveRow
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,7 +52,7 @@ _MODULES = {
     "core.findings": ("Finding",),
     "parallelism.layout": ("Layout",),
     "simulation.memory": ("Memory",),
-    "simulation.simulate": ("Breakdown", "CollectiveRow"),
+    "simulation.explain": ("Breakdown", "CollectiveRow"),
 }
 
 if not TYPE_CHECKING:

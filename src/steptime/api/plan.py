@@ -21,7 +21,7 @@ from steptime.planning.job import JobOptions, read_job
 from steptime.planning.search import Progress, Search
 from steptime.planning.space import Space
 from steptime.simulation.estimator import Estimator
-from steptime.simulation.simulate import Breakdown
+from steptime.simulation.explain import Breakdown
 
 MAX_TOP = 1000
 

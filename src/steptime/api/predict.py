@@ -19,8 +19,8 @@ from steptime.parallelism.rules import check_layout
 from steptime.parallelism.units import FIRST_LAYER
 from steptime.planning.job import Job, JobOptions, read_job
 from steptime.simulation.estimator import Estimator
+from steptime.simulation.explain import Breakdown, CollectiveRow, explain
 from steptime.simulation.memory import Memory
-from steptime.simulation.simulate import Breakdown, CollectiveRow
 from steptime.simulation.uncertainty import gpu_was_fitted, step_time_range
 
 
@@ -85,7 +85,7 @@ def prediction(
 ) -> Prediction:
     model, training, cluster = estimator.model, estimator.training, estimator.cluster
     simulation, memory = estimator.simulate(layout), estimator.memory(layout)
-    breakdown, rows, stage = simulation.explain(stage)
+    breakdown, rows, stage = explain(simulation, stage)
     priced = PricedStep(simulation.time_s, breakdown, rows, estimator.fabric)
     tokens_per_s = training.global_batch * training.seq_len / simulation.time_s
     peak = layout.gpus * cluster.gpu.bf16_peak_tflops * 1e12

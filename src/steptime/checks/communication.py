@@ -10,7 +10,7 @@ from steptime.cluster.shapes import Shape
 from steptime.core.findings import Finding, Severity
 from steptime.core.step import Axis
 from steptime.core.units import format_size, format_time, plural
-from steptime.simulation.simulate import Breakdown, CollectiveRow
+from steptime.simulation.explain import Breakdown, CollectiveRow
 
 _WORTH_A_WARNING = 0.02
 _MANY_CALLS = 100

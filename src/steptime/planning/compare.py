@@ -5,7 +5,7 @@ from steptime.parallelism.layout import Layout
 from steptime.parallelism.resolve import bucket_bytes
 from steptime.planning.search import TIE, Priced, complexity, is_uneven
 from steptime.simulation.estimator import Estimator
-from steptime.simulation.simulate import Breakdown
+from steptime.simulation.explain import Breakdown
 
 
 def describe(layout: Layout, framework: str) -> str:

@@ -14,7 +14,7 @@ from steptime.core.units import (
 )
 from steptime.planning.compare import describe
 from steptime.report.page import Page
-from steptime.simulation.simulate import CollectiveRow
+from steptime.simulation.explain import CollectiveRow
 
 _WHEN = {"forward": "fwd", "recompute": "refwd", "backward": "bwd", "update": "update"}
 

@@ -46,7 +46,9 @@ class KernelTimer:
     def _matmul(self, kernel: Matmul) -> float:
         """A roofline with a rounded corner, whose math side pays for short and small products."""
         m, n, k, batch, tuning = kernel.m, kernel.n, kernel.k, kernel.batch, self.tuning
-        outputs = m * n * batch + tuning.idle_waves * self._wave
+        # A product with less than a wave of tiles is cut finer, so it loses only a share of itself.
+        outputs = m * n * batch
+        outputs += tuning.idle_waves * min(outputs, self._wave)
         math_s = 2 * outputs * (k + tuning.matmul_ramp) / self._matmul_rates[kernel.fp8]
         if kernel.rowwise:
             math_s /= tuning.rowwise_efficiency

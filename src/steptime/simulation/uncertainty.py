@@ -15,7 +15,7 @@ from steptime.simulation.simulate import Simulation
 from steptime.simulation.timeline import Timeline
 
 # Faster and slower: there are more ways for a real run to lose time than to gain it.
-_SOFTWARE = (0.11, 0.22)
+_SOFTWARE = (0.11, 0.25)
 _ASSUMED_FABRIC = 0.08
 _CALIBRATED = (0.13, 0.11, 0.10)
 _EXPERTS = 0.16
