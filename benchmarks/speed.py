@@ -64,9 +64,11 @@ def peer_rate() -> float:
     python = folder / "bin" / "python"
     if not python.exists():
         venv.create(folder, with_pip=True)
+    quiet = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
     subprocess.run([python, "-m", "pip", "install", "-q", "llm-analysis==0.2.2"], check=True)
     runs = (
-        subprocess.check_output([python, HERE / "peer_llm_analysis.py"]) for _ in range(REPEATS)
+        subprocess.check_output([python, HERE / "peer_llm_analysis.py"], env=quiet)
+        for _ in range(REPEATS)
     )
     return max(float(output.split()[-1]) for output in runs)
 

@@ -39,6 +39,19 @@ def test_pruning_keeps_the_top_ten(model, options):
     agrees_with_pricing_everything(*setup(model, options | {"global_batch": 8, "seq_len": 1024}))
 
 
+def test_pruning_keeps_the_fastest_layout_with_room():
+    job = {"global_batch": 16, "layers": 8, "cp": 1, "pp": 1}
+    sizes = [job | {"hbm_gb": 8 + quarter / 4} for quarter in range(40)]
+    tight = [each for each in sizes if Search(*setup("llama-3.1-8b", each), 10).run().roomy]
+    assert tight
+    for options in tight[:3]:
+        estimator, space = setup("llama-3.1-8b", options)
+        memories = {each: estimator.memory(each) for each in space.layouts()}
+        roomy = [each for each, memory in memories.items() if memory.fits and not memory.tight]
+        fastest_s = min(price(estimator, each, True).time_s for each in roomy)
+        assert Search(estimator, space, 10).run().roomy.time_s == fastest_s
+
+
 def test_pruning_keeps_the_top_ten_on_measured_curves(data):
     files = read_fabric(data / "nccl-tests" / "h100-cluster01")
     options = {"global_batch": 20, "layers": 20, "seq_len": 1024}

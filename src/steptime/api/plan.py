@@ -52,7 +52,7 @@ class Plan(JobResult, frozen=True, kw_only=True):
     reason: str
     """Why the first beats the second."""
     roomy: RankedLayout | None
-    """Where the first is tight on memory: the best layout that is not."""
+    """Where the first is tight on memory: the fastest layout that is not."""
     closest: RankedLayout | None
     """Where nothing fits: the layout that needs least memory."""
     fewest_gpus: int | None
@@ -102,9 +102,8 @@ def plan(
     elif len(ranked) > 1:
         first, second = outcome.best[:2]
         reason = why_it_wins(first, second, ranked[0].breakdown, ranked[1].breakdown)
-    if outcome.best and ranked[0].tight:
-        for each in Search(estimator, space, 1, roomy=True).run(progress).best:
-            roomy = _ranked(prediction(job, estimator, each.layout), estimator, start)
+    if outcome.roomy:
+        roomy = _ranked(prediction(job, estimator, outcome.roomy.layout), estimator, start)
     if outcome.best and training.dp_overlap is None and not training.framework.dp_overlap:
         findings = [each for each in findings if each.code != "no_overlap"]
         findings.append(_overlap_is_off(training.framework.name))

@@ -35,6 +35,8 @@ class Priced(Struct, frozen=True):
 
 class Outcome(Struct, frozen=True, kw_only=True):
     best: list[Priced]
+    roomy: Priced | None
+    """Where the first is tight on memory, the fastest layout that is not."""
     considered: int
     priced: int
     closest: Layout | None
@@ -71,9 +73,8 @@ def ranked(priced: Iterable[Priced], top: int, key: Callable[[Layout], Hashable]
 class Search:
     """Branch and bound: always look closer at the group of layouts whose lower bound is least."""
 
-    def __init__(self, estimator: Estimator, space: Space, top: int, roomy: bool = False) -> None:
-        """`roomy` leaves out the layouts that are tight on memory."""
-        self.estimator, self.space, self.top, self.roomy = estimator, space, top, roomy
+    def __init__(self, estimator: Estimator, space: Space, top: int) -> None:
+        self.estimator, self.space, self.top = estimator, space, top
         self.bounds = Bounds(estimator, space)
         self.meshes = list(space.meshes())
         grids = {(m.part.tp, m.part.cp, m.pp, m.part.ep) for m in self.meshes}
@@ -84,6 +85,8 @@ class Search:
         self._families: dict[Hashable, list[Priced]] = {}
         self._fastest: dict[Hashable, float] = {}
         self._cutoff_s = math.inf
+        self._passed_over: list[tuple[Priced, Callable[[], None]]] = []
+        self._needs_room = False
 
     def run(self, progress: Progress | None = None) -> Outcome:
         # The search keeps millions of small objects and makes no cycles worth finding.
@@ -101,23 +104,42 @@ class Search:
             pipelines, shardings = self.space.choices(mesh)
             considered += len(pipelines) * len(shardings)
             self._push(self.bounds.rough(mesh), partial(self._build, mesh))
+        report = partial(progress, considered) if progress else None
+        self._drain(report)
+        best = ranked(self._priced(), self.top, self.key)
+        roomy = self._fastest_with_room(report) if best and best[0].memory.tight else None
+        return Outcome(
+            best=best,
+            roomy=roomy,
+            considered=considered,
+            priced=len(self._priced()),
+            closest=None if best else leanest(self.estimator, self.space, self.meshes),
+        )
+
+    def _priced(self) -> list[Priced]:
+        return [each for members in self._families.values() for each in members]
+
+    def _drain(self, report: Callable[[int], None] | None) -> None:
         for opened in count():
             if not self._heap or self._heap[0][0] > self._cutoff_s:
                 break
             heapq.heappop(self._heap)[2]()
-            if progress and opened % 200 == 0:
-                progress(considered, sum(map(len, self._families.values())))
-        priced = [each for members in self._families.values() for each in members]
-        best = ranked(priced, self.top, self.key)
-        return Outcome(
-            best=best,
-            considered=considered,
-            priced=len(priced),
-            closest=None if best else leanest(self.estimator, self.space, self.meshes),
-        )
+            if report and opened % 200 == 0:
+                report(len(self._priced()))
+
+    def _fastest_with_room(self, report: Callable[[int], None] | None) -> Priced | None:
+        """Carry on where the search stopped, now passing over whatever is tight on memory."""
+        self._needs_room = True
+        roomy = [each.time_s for each in self._priced() if not each.memory.tight]
+        self._cutoff_s = min(roomy, default=math.inf)
+        for least, look_closer in self._passed_over:
+            self._push(least.time_s, look_closer)
+        self._drain(report)
+        found = (each for each in self._priced() if not each.memory.tight)
+        return min(found, key=lambda each: each.time_s, default=None)
 
     def _push(self, bound_s: float, look_closer: Callable[[], None]) -> None:
-        if bound_s <= self._cutoff_s and bound_s < math.inf:
+        if bound_s < math.inf:
             heapq.heappush(self._heap, (bound_s, next(self._order), look_closer))
 
     def _build(self, mesh: Mesh) -> None:
@@ -138,15 +160,22 @@ class Search:
         for sharding in self.space.choices(mesh)[1]:
             layout = self.space.layout(mesh, pipeline, sharding)
             memory = estimator.memory_from(loads, layout)
-            if memory.fits and not (self.roomy and memory.tight):
+            if memory.fits:
                 bound_s = self.bounds.of_layout(mesh, bound, layout)
                 least = Priced(layout, bound_s, memory, is_uneven(estimator, layout))
                 self._push(least.time_s, partial(self._play, mesh, least, played))
 
     def _play(self, mesh: Mesh, least: Priced, played: Callable[[], PipelineBound]) -> None:
-        if not self._beaten(least):
+        if self._worth_a_look(least, partial(self._play, mesh, least, played)):
             least = replace(least, time_s=self.bounds.of_layout(mesh, played(), least.layout))
             self._push(least.time_s, partial(self._price, least))
+
+    def _worth_a_look(self, least: Priced, later: Callable[[], None]) -> bool:
+        if self._needs_room:
+            return not least.memory.tight
+        if beaten := self._beaten(least):
+            self._passed_over.append((least, later))
+        return not beaten
 
     def _beaten(self, least: Priced) -> bool:
         """Its family has a layout that is clearly faster, or as fast and no more complex."""
@@ -158,14 +187,16 @@ class Search:
         return any(p.time_s < least.time_s and complexity(p) <= rank for p in members)
 
     def _price(self, least: Priced) -> None:
-        if self._beaten(least):
+        if not self._worth_a_look(least, partial(self._price, least)):
             return
         tune_bucket = "bucket_size" not in self.space.pins
         priced = price(self.estimator, least.layout, tune_bucket)
         key = self.key(priced.layout)
         self._families.setdefault(key, []).append(priced)
         self._fastest[key] = min(priced.time_s, self._fastest.get(key, math.inf))
-        if len(self._fastest) >= self.top:
+        if self._needs_room:
+            self._cutoff_s = min(self._cutoff_s, priced.time_s)
+        elif len(self._fastest) >= self.top:
             self._cutoff_s = (1 + TIE) * heapq.nsmallest(self.top, self._fastest.values())[-1]
 
 

@@ -1,5 +1,7 @@
 """Pricing a whole `Step`: playing its passes through the pipeline."""
 
+from functools import cache
+
 from steptime.core.step import Pass, RankStep, Step
 from steptime.simulation.schedule import ChunkTimes, play
 from steptime.simulation.timeline import Timeline, Timing
@@ -10,6 +12,7 @@ class Simulation:
 
     def __init__(self, step: Step, timeline: Timeline) -> None:
         self.step, self.timeline = step, timeline
+        self._price = cache(timeline.price)
         self._timings: dict[Pass, Timing] = {}
         tuning = timeline.tuning
         self.overhead_s = tuning.step_overhead_s * timeline.calibration.host
@@ -50,7 +53,7 @@ class Simulation:
         """How long the sender is held up, and how long the message then takes."""
         if whole.handoff is None:
             return 0.0, 0.0
-        seconds = self.timeline.price(whole.handoff).time_s
+        seconds = self._price(whole.handoff).time_s
         return (0.0, seconds) if whole.handoff.overlap else (seconds, 0.0)
 
     def ends(self, handoffs: bool, leads: bool) -> list[list[float]]:
