@@ -118,16 +118,44 @@ def test_an_impossible_time_cannot_calibrate_past_the_hardware(tmp_path):
 
 def test_a_saved_calibration_reaches_predict_and_keeps_the_file(tmp_path):
     out = tmp_path / "cluster.yaml"
-    out.write_text("nics_per_node: 8\n")
+    out.write_text("# rack 4\nnics_per_node: 8\n")
     steptime.calibrate(saved(tmp_path, timed([1.3] * 3)), out=out)
     before, after = predicted(LAYOUTS[3]), predicted(LAYOUTS[3], fabric=out)
     assert after.step_time_s / before.step_time_s == pytest.approx(1.3, abs=0.03)
     assert "nics_per_node: 8" in out.read_text()
+    assert out.read_text().startswith("# rack 4\n")
     other_gpu = {"gpu": "b200", "gpus": 8}
     assert (
         steptime.predict("7B", fabric=out, **other_gpu).step_time_s
         == steptime.predict("7B", **other_gpu).step_time_s
     )
+
+
+def test_the_saved_cluster_is_what_any_row_states(tmp_path):
+    slow = {"internode_gbit_per_node": 100}
+    crossing = JOB | slow | {"step_time_s": predicted({}, **slow).step_time_s}
+    blank, out = crossing | {"internode_gbit_per_node": ""}, tmp_path / "cluster.json"
+    steptime.calibrate(saved(tmp_path, [blank, crossing]), out=out)
+    assert predicted({}, fabric=out).step_time_s == pytest.approx(crossing["step_time_s"], 0.01)
+    before = out.read_bytes()
+    for change in ({"internode_gbit_per_node": 400}, {"gpu": "a100"}):
+        with pytest.raises(steptime.InputError, match="but the cluster file has"):
+            steptime.calibrate(saved(tmp_path, [crossing | change]), out=out)
+    assert out.read_bytes() == before
+
+
+def test_a_poor_calibration_stays_in_sight(tmp_path):
+    def saved_from(factors, name):
+        steptime.calibrate(saved(tmp_path, timed(factors)), out=tmp_path / name)
+        result = predicted({}, fabric=tmp_path / name)
+        warned = "poor_calibration" in {finding.code for finding in result.findings}
+        return warned, result.step_time_range_s[1] / result.step_time_s
+
+    good, bad = saved_from([1.1], "good.json"), saved_from([0.4], "bad.json")
+    assert (good[0], bad[0]) == (False, True)
+    assert bad[1] > 1.5 * good[1]
+    with pytest.raises(steptime.InputError, match="second calibration"):
+        predicted({}, fabric=[tmp_path / "good.json", tmp_path / "bad.json"])
 
 
 def test_calibrate_never_writes_over_another_file(tmp_path):

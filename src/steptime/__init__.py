@@ -7,11 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from steptime.api.calibrate import Calibrated, calibrate
     from steptime.api.cost import Cost, cost
     from steptime.api.plan import Plan, RankedLayout, plan
     from steptime.api.predict import Prediction, predict
     from steptime.api.presets import Presets, presets
-    from steptime.api.score import Calibrated, Score, calibrate, score
+    from steptime.api.score import Score, score
     from steptime.core.errors import InputError
     from steptime.core.findings import Finding
     from steptime.parallelism.layout import Layout
@@ -47,7 +48,8 @@ _MODULES = {
     "api.plan": ("Plan", "RankedLayout", "plan"),
     "api.predict": ("Prediction", "predict"),
     "api.presets": ("Presets", "presets"),
-    "api.score": ("Calibrated", "Score", "calibrate", "score"),
+    "api.calibrate": ("Calibrated", "calibrate"),
+    "api.score": ("Score", "score"),
     "core.errors": ("InputError",),
     "core.findings": ("Finding",),
     "parallelism.layout": ("Layout",),

@@ -1,6 +1,6 @@
 """steptime calibrate"""
 
-from steptime.api import score as api
+from steptime.api import calibrate as api
 from steptime.cli.flags import FabricPaths, Json
 from steptime.cli.output import show
 from steptime.report.score import draw_calibrated

@@ -5,7 +5,7 @@ from typing import Any, cast
 import msgspec
 from msgspec.structs import replace
 
-from steptime.cluster.cluster import Cluster
+from steptime.cluster.cluster import POOR_CALIBRATION, Cluster
 from steptime.cluster.curves import Curve, merged
 from steptime.cluster.files import FabricFiles
 from steptime.cluster.gpus import DEFAULT_GPU, Gpu, preset_for_device, preset_named, presets
@@ -89,6 +89,17 @@ def build_cluster(flags: ClusterOptions, files: FabricFiles | None = None) -> Cl
     if calibration and calibration.gpu not in ("", gpu.name):
         assumptions.append(f"The calibration is for {calibration.gpu}, so it is not used.")
         calibration = None
+    if calibration and (calibration.error > POOR_CALIBRATION or calibration.left_out):
+        findings.append(
+            Finding(
+                code="poor_calibration",
+                severity="warning",
+                message="The calibration did not explain the runs that it was given.",
+                evidence=f"It stayed {calibration.error:.0%} off on the {calibration.runs} that it "
+                f"used, and left out {calibration.left_out}.",
+                fix="Check those runs and the network's description, and calibrate again.",
+            )
+        )
 
     scale = per_node / gpu.gpus_per_node
     return Cluster(

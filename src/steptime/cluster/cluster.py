@@ -9,6 +9,7 @@ from steptime.cluster.gpus import Gpu
 from steptime.core.findings import Finding
 
 Basis = Literal["measured", "extrapolated", "stated", "assumed"]
+POOR_CALIBRATION = 0.12
 Factor = Annotated[float, Meta(ge=0.1, le=10)]
 
 
@@ -23,6 +24,10 @@ class Calibration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     gpu: str = ""
     framework: str = ""
     """What those runs used."""
+    error: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    """The mean error that remains on them."""
+    left_out: Annotated[int, Meta(ge=0)] = 0
+    """Runs that were too far off to use."""
 
 
 class Cluster(Struct, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """Reading whatever `--fabric` points at, and saving cluster files."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -178,6 +179,8 @@ def _add_cluster_file(document: object, path: Path, found: FabricFiles) -> None:
         raise InputError(f"{path}: {error}. Mend that value.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if calibration and found.calibration not in (None, calibration):
+        raise InputError(f"{path} holds a second calibration. Give --fabric only one.")
     found.cluster_files += 1
     found.options |= options
     found.curves += curves
@@ -203,7 +206,11 @@ def save_cluster_file(
         "curves": list(dict.fromkeys(curves)),
     }
     if path.suffix.lower() in (".yaml", ".yml"):
-        data = msgspec.yaml.encode(document)
+        old = read_text(path, MAX_YAML_BYTES) if path.exists() else ""
+        # The file is written anew, so its comments are kept at the top, each with its line.
+        comments = [line.strip() for line in old.splitlines() if re.search(r"(^|\s)#", line)]
+        kept = "".join(f"{'' if line[0] == '#' else '# '}{line}\n" for line in comments)
+        data = kept.encode() + msgspec.yaml.encode(document)
     else:
         data = msgspec.json.format(msgspec.json.encode(document)) + b"\n"
     write_atomically(path, data)

@@ -6,7 +6,9 @@ single run moves everything together, and the kinds part only as more runs tell 
 
 import math
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
+
+from msgspec.structs import replace
 
 from steptime.cluster.cluster import Calibration
 from steptime.cluster.fabric import Fabric
@@ -67,7 +69,9 @@ def fit_calibration(
         return None, outliers
     # A host that is hidden behind the GPU has no slope to follow, so try a slow one too.
     _, logs = min(_descend(cases, math.log(host)) for host in (1.0, 1.7))
-    return _calibration(logs, [case.run for case in cases]), outliers
+    error = fmean(abs(math.expm1(case.log_error(logs))) for case in cases)
+    calibration = _calibration(logs, [case.run for case in cases])
+    return replace(calibration, error=round(error, 4), left_out=len(outliers)), outliers
 
 
 def _descend(cases: list[_Case], log_host: float) -> tuple[float, list[float]]:

@@ -2,7 +2,8 @@
 
 import shlex
 
-from steptime.api.score import Calibrated, Score
+from steptime.api.calibrate import Calibrated
+from steptime.api.score import Score
 from steptime.cluster.cluster import Calibration
 from steptime.core.units import format_memory, format_time, plural
 from steptime.planning.score import MIN_LAYOUTS, MIN_SOURCE_RUNS, Accuracy, GroupError, ScoredRun
@@ -97,8 +98,10 @@ def _draw_factors(page: Page, calibration: Calibration) -> None:
 
 
 def draw_calibrated(page: Page, result: Calibrated) -> None:
+    used, left_out = result.calibration.runs, result.calibration.left_out
     page.line(
-        f"Error on these runs: {result.error_before:.1%} before, {result.error_after:.1%} after",
+        f"Error on {used} of {plural(used + left_out, 'run')}: "
+        f"{result.error_before:.1%} before, {result.error_after:.1%} after",
         "bold",
     )
     page.line("Layouts unlike these will be further off.")

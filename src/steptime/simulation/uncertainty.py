@@ -36,7 +36,9 @@ def step_time_range(
         return max(0.0, math.log(Simulation(simulation.step, timeline).time_s / simulation.time_s))
 
     doubts = [_APPROXIMATE_MODEL * bool(model.approximations)]
-    if runs and calibration.framework in ("", estimator.training.framework.name):
+    doubts.append(1.3 * math.log1p(calibration.error))
+    same_software = calibration.framework in ("", estimator.training.framework.name)
+    if runs and same_software and not calibration.left_out:
         faster = slower = _CALIBRATED[min(runs, len(_CALIBRATED)) - 1]
     else:
         faster, slower = _SOFTWARE

@@ -1,0 +1,139 @@
+"""`calibrate`: fitting to a user's runs, and saving that in their cluster file."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from steptime.cluster.cluster import POOR_CALIBRATION, Calibration
+from steptime.cluster.files import (
+    FabricFiles,
+    PathLike,
+    Paths,
+    as_paths,
+    check_replaceable,
+    read_fabric,
+    save_cluster_file,
+)
+from steptime.cluster.gpus import preset_named
+from steptime.core.errors import InputError
+from steptime.core.findings import Finding, Result, worst_first
+from steptime.core.units import listing, plural
+from steptime.planning.calibrate import OUTLIER, fit_calibration
+from steptime.planning.runs import Run, read_runs
+from steptime.planning.score import score_run
+
+_SUSPECT_BEFORE = 0.4
+
+
+class Calibrated(Result, frozen=True, kw_only=True):
+    calibration: Calibration
+    error_before: float
+    error_after: float
+    """On the runs that it was fitted to, so other layouts will be further off."""
+    path: str | None
+
+
+def calibrate(
+    runs: PathLike, *, fabric: Paths | None = None, out: PathLike | None = None
+) -> Calibrated:
+    """Fit to measured runs of one cluster. `out` is a cluster file, which keeps what it holds."""
+    paths = list(as_paths(fabric))
+    if out is not None and os.path.exists(out):
+        check_replaceable(Path(out))
+        paths = [out, *(p for p in paths if os.path.realpath(p) != os.path.realpath(out))]
+    files = read_fabric(paths)
+    files.calibration = None
+    # Every run is fitted on the cluster that will be saved, whichever rows describe it.
+    files.options = _one_cluster(Path(runs), files)
+    fitted, used, findings = calibrations(Path(runs), files)
+    if len(fitted) > 1:
+        frameworks = listing((framework for _, framework in fitted), "and")
+        raise InputError(f"{runs} mixes {frameworks}. Calibrate one framework at a time.")
+    (calibration,) = fitted.values()
+    if out is not None:
+        save_cluster_file(Path(out), files.options, files.curves, calibration)
+
+    before = fmean(abs(score_run(run).error or 0.0) for run in used)
+    if before > _SUSPECT_BEFORE or calibration.error > POOR_CALIBRATION:
+        findings.append(
+            Finding(
+                code="poor_calibration",
+                severity="warning",
+                message="These runs are far from what the model can explain.",
+                evidence=f"They are {before:.0%} off before calibration and "
+                f"{calibration.error:.0%} after.",
+                fix="Check that step_time_s covers a whole optimizer step, and that the columns "
+                "give every setting: the network, precision, compile, fused kernels and overlap.",
+            )
+        )
+    return Calibrated(
+        findings=worst_first([*findings, *used[0].cluster.findings]),
+        calibration=calibration,
+        error_before=before,
+        error_after=calibration.error,
+        path=None if out is None else os.fspath(out),
+    )
+
+
+def _one_cluster(path: Path, files: FabricFiles) -> dict[str, Any]:
+    """What the cluster files and the measured rows say of the cluster. They must agree."""
+
+    def plain(name: str, value: object) -> object:
+        preset = preset_named(str(value)) if name == "gpu" else None
+        return preset.name if preset else value
+
+    options, origins = dict(files.options), dict.fromkeys(files.options, "the cluster file")
+    for run in read_runs(path, files)[0]:
+        for name, value in run.cluster_options.items() if run.step_time_s else ():
+            origins.setdefault(name, f"line {run.line}")
+            if plain(name, options.setdefault(name, value)) != plain(name, value):
+                raise InputError(
+                    f"{path}, line {run.line} has {name} {value}, but {origins[name]} has "
+                    f"{options[name]}. Calibrate one cluster at a time, each in its own file."
+                )
+    return options
+
+
+def setup_of(run: Run) -> tuple[str, str]:
+    return run.cluster.gpu.name, run.training.framework.name
+
+
+def calibrations(
+    path: Path, files: FabricFiles
+) -> tuple[dict[tuple[str, str], Calibration], list[Run], list[Finding]]:
+    """One for each GPU and framework in the table, and the runs that they rest on."""
+    rows, findings = read_runs(path, files)
+    setups = defaultdict(list)
+    for row in rows:
+        if row.step_time_s:
+            setups[setup_of(row)].append(row)
+    if not setups:
+        raise InputError(f"{path} has no step_time_s to calibrate on. Add measured times.")
+    fitted, used, outliers = {}, [], []
+    for setup, members in setups.items():
+        calibration, odd = fit_calibration(members)
+        outliers += odd
+        used += [run for run in members if run not in odd]
+        if calibration:
+            fitted[setup] = calibration
+    if outliers:
+        findings.append(
+            Finding(
+                code="calibration_outlier",
+                severity="warning",
+                message=f"{plural(len(outliers), 'run')} left out of the calibration, being "
+                f"more than {OUTLIER:g} times off.",
+                evidence=f"{path}, line {listing([run.line for run in outliers[:10]], 'and')}.",
+                fix="If they are the runs that cross nodes, describe the network (--fabric, or "
+                "internode_gbit_per_node). Otherwise check that step_time_s is in seconds and "
+                "that global_batch counts sequences.",
+            )
+        )
+    if not fitted:
+        raise InputError(
+            f"Every run in {path} is more than {OUTLIER:g} times off its prediction. Check that "
+            "step_time_s is in seconds, that global_batch counts sequences, and the network."
+        )
+    return fitted, used, findings
