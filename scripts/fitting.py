@@ -15,17 +15,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from steptime.cluster.cluster import Calibration
-from steptime.cluster.fabric import Fabric
-from steptime.parallelism.derive import Workload
 from steptime.planning.runs import Run
-from steptime.planning.score import score_run
-from steptime.simulation.constants import Constants, Tuning, tuning_for
-from steptime.simulation.simulate import Simulation
-from steptime.simulation.timeline import Timeline
+from steptime.planning.score import MIN_SOURCE_RUNS, score_run
+from steptime.planning.trial import Trial
+from steptime.simulation.constants import Constants
 
 Array = NDArray[np.float64]
-FULL_SOURCE_RUNS = 8
 LINEAR_FROM = 0.04
 FACTOR_LINEAR_FROM = 0.2
 # The cost of moving a constant across its whole allowed range, in units of one source's loss.
@@ -33,22 +28,10 @@ PRIOR_WEIGHT = 0.01
 FACTOR_WEIGHT = 0.015
 
 
-class Case:
-    """A run whose step is derived once, and priced again for each trial."""
-
+class Case(Trial):
     def __init__(self, run: Run) -> None:
-        self.run = run
+        super().__init__(run)
         self.keys = {"gpu": run.cluster.gpu.chip, "framework": run.training.framework.name}
-        self._step = Workload(run.model, run.training).step(run.layout)
-        self._fabric = Fabric(run.cluster, run.layout.gpus)
-
-    def tuning(self, constants: Constants) -> Tuning:
-        return tuning_for(self.keys["gpu"], self.keys["framework"], constants)
-
-    def log_error(self, tuning: Tuning) -> float:
-        assert self.run.step_time_s is not None
-        timeline = Timeline(self._fabric, tuning, Calibration())
-        return math.log(Simulation(self._step, timeline).time_s / self.run.step_time_s)
 
 
 def log_errors(cases: Sequence[Case], constants: Constants) -> Array:
@@ -82,7 +65,7 @@ class Fit:
             for key in sorted({case.keys[kind] for case in cases})
         ]
         sizes = Counter(case.run.source for case in cases)
-        self._weights = np.array([1 / max(sizes[c.run.source], FULL_SOURCE_RUNS) for c in cases])
+        self._weights = np.array([1 / max(sizes[c.run.source], MIN_SOURCE_RUNS) for c in cases])
         self._applies = np.array(
             [[not kind or c.keys[kind] == key for _, kind, key in self.unknowns] for c in cases]
         )

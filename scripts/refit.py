@@ -47,7 +47,7 @@ def calibrated_error(runs: list[Run], constants: Constants, count: int) -> float
     """Calibrate on random runs of one GPU and framework, and predict the others like them."""
     setups, errors, draw = defaultdict(list), [], random.Random(0)
     for run in runs:
-        setups[run.cluster.gpu.name, run.training.framework.name].append(run)
+        setups[run.setup].append(run)
     for members in (each for each in setups.values() if len(each) > 3):
         for _ in range(DRAWS):
             known = draw.sample(members, count)

@@ -96,10 +96,6 @@ def _one_cluster(path: Path, files: FabricFiles) -> dict[str, Any]:
     return options
 
 
-def setup_of(run: Run) -> tuple[str, str]:
-    return run.cluster.gpu.name, run.training.framework.name
-
-
 def calibrations(
     path: Path, files: FabricFiles
 ) -> tuple[dict[tuple[str, str], Calibration], list[Run], list[Finding]]:
@@ -108,7 +104,7 @@ def calibrations(
     setups = defaultdict(list)
     for row in rows:
         if row.step_time_s:
-            setups[setup_of(row)].append(row)
+            setups[row.setup].append(row)
     if not setups:
         raise InputError(f"{path} has no step_time_s to calibrate on. Add measured times.")
     fitted, used, outliers = {}, [], []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from steptime.api.calibrate import calibrations, setup_of
+from steptime.api.calibrate import calibrations
 from steptime.cluster.cluster import Calibration
 from steptime.cluster.files import (
     PathLike,
@@ -41,7 +41,7 @@ def score(
 
     scored = []
     for done, row in enumerate(rows):
-        scored.append(score_run(row, fitted.get(setup_of(row)) or by_gpu.get(row.cluster.gpu.name)))
+        scored.append(score_run(row, fitted.get(row.setup) or by_gpu.get(row.cluster.gpu.name)))
         if progress:
             progress(done + 1, len(rows))
     others = {row.cluster.gpu.name for row, s in zip(rows, scored, strict=True) if not s.calibrated}

@@ -130,7 +130,7 @@ def stages_problem(
             )
         if 0 in stage_layers[1:-1]:
             return "--stage-layers leaves a middle stage empty. Give it a layer."
-    elif chunks > depth + 2 * training.embedding_slot:
+    elif chunks > training.pipeline_slots(model):
         return (
             f"pp {pp} x vpp {vpp} = {chunks} chunks is more than the model's "
             f"{plural(depth, 'layer')}. Lower --pp or --vpp."
@@ -154,7 +154,7 @@ def pipeline_problem(
             f"(global batch / dp / micro-batch) to be a multiple of --pp {pp}. "
             "Change --global-batch, or use --vpp 1."
         )
-    if not framework.uneven_stages and (depth + 2 * training.embedding_slot) % (pp * vpp):
+    if not framework.uneven_stages and training.pipeline_slots(model) % (pp * vpp):
         return (
             f"{framework.name} needs even stages, and pp {pp} x vpp {vpp} does not divide "
             f"{depth} layers. Change --pp."

@@ -5,6 +5,8 @@ its input's gradient. With it, each all-reduce becomes a reduce-scatter and an a
 Megatron saves only its share of the input, so it gathers that once more in backward.
 """
 
+from msgspec.structs import replace
+
 from steptime.core.ops import Op
 from steptime.core.step import Collective, Compute, Event, Wait
 from steptime.parallelism.flow import Flow, Site, chain
@@ -16,7 +18,9 @@ def column_split(site: Site, matmul: Projection, width: int) -> Flow:
     if site.part.tp == 1:
         return local(site, matmul)
     elements, framework = site.tokens * width, site.framework
-    beside_weights = framework.overlaps_weight_gradient or (site.part.sp and _overlaps(site))
+    beside_weights = framework.overlaps_weight_gradient or (
+        site.part.sp and site.training.tp_overlap
+    )
     op: Op = "reduce_scatter" if site.part.sp else "all_reduce"
     reduce = _call(site, op, "act. gradients", elements, beside_weights)
     backward: tuple[Event, ...] = (
@@ -28,7 +32,7 @@ def column_split(site: Site, matmul: Projection, width: int) -> Flow:
     if not site.part.sp:
         return site.flow(matmul.role, (matmul.forward,), backward, matmul.saved_bytes)
 
-    gather = _call(site, "all_gather", "activations", elements, _overlaps(site), matmul)
+    gather = _call(site, "all_gather", "activations", elements, site.training.tp_overlap, matmul)
     whole_input = 0.0
     if framework.dtensor:
         whole_input = site.input_bytes * (elements - site.own_tokens * width)
@@ -48,7 +52,7 @@ def row_split(site: Site, matmul: Projection, tensor: str = "activations") -> Fl
         reduce = _call(site, "all_reduce", tensor, elements, False)
         return chain(local(site, matmul), site.flow("reduce", (reduce,), ()))
 
-    overlap = _overlaps(site)
+    overlap = site.training.tp_overlap
     gather = _call(site, "all_gather", "act. gradients", elements, overlap, matmul)
     scatter = _call(site, "reduce_scatter", tensor, elements, overlap)
     backward = (*_gathering(site, gather, matmul.input_gradient), matmul.weight_gradient)
@@ -68,10 +72,6 @@ def parallel_loss(site: Site) -> Flow:
         return Flow()
     group = site.part.tp_group
     return Flow((site.call("all_reduce", "loss", site.tokens, group, dtype="fp32", count=3),))
-
-
-def _overlaps(site: Site) -> bool:
-    return site.training.tp_overlap
 
 
 def _call(
@@ -103,6 +103,4 @@ def _gathering(site: Site, gather: Collective, matmul: Compute | None) -> tuple[
 def _with_forward(flow: Flow, forward: tuple[Event, ...]) -> Flow:
     """Reorder the forward events, and the replay too if it repeats them all."""
     replay = forward if flow.replay == flow.forward else flow.replay
-    return Flow(
-        forward, flow.backward, replay, flow.kept_bytes, flow.replayed_bytes, flow.scratch_bytes
-    )
+    return replace(flow, forward=forward, replay=replay)

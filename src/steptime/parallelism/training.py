@@ -93,19 +93,23 @@ class Training(Struct, frozen=True, kw_only=True):
         """Of activations and of the weights that compute reads."""
         return "fp16" if self.precision == "fp16" else "bf16"
 
+    def pipeline_slots(self, model: Model) -> int:
+        """The places that a pipeline's chunks divide among them."""
+        return len(model.layers) + 2 * self.embedding_slot
+
     def overlaps_dp(self, zero: int) -> bool:
         if self.dp_overlap is None:
             return self.framework.dp_overlap or zero == 3
         return self.dp_overlap
 
 
-def framework_of(options: TrainingOptions) -> Framework:
-    return FRAMEWORKS[options.get("framework", "generic")]
+def precision_of(options: TrainingOptions) -> Precision:
+    return options.get("precision", "fp8" if "fp8_recipe" in options else "bf16")
 
 
 def resolve_training(options: TrainingOptions, model: Model, default_batch: int) -> Training:
-    framework = framework_of(options)
-    precision = options.get("precision", "fp8" if "fp8_recipe" in options else "bf16")
+    framework = FRAMEWORKS[options.get("framework", "generic")]
+    precision = precision_of(options)
     flash = options.get("flash_attention", framework.flash_attention)
     grad_dtype = options.get("grad_dtype", framework.grad_dtype)
     if "grad_dtype" not in options and precision == "fp16" and not framework.fp32_weights:

@@ -64,8 +64,7 @@ class Bounds:
     def __init__(self, estimator: Estimator, space: Space) -> None:
         self.estimator, self.space = estimator, space
         self.training, self.timeline = estimator.training, estimator.timeline
-        tuning, host = estimator.tuning, estimator.calibration.host
-        self._pass_s, self._step_s = tuning.pass_overhead_s * host, tuning.step_overhead_s * host
+        self._pass_s, self._step_s = self.timeline.pass_overhead_s, self.timeline.step_overhead_s
         self._stretch = self.timeline.straggler_factor
         self._byte_s = self.timeline.kernels.time(Stream(1.0, 0))[0]
         self._units = cache(self._measure_units)
@@ -73,7 +72,7 @@ class Bounds:
         self._chunk_times = cache(self._with_host)
         self._costs: dict[tuple[object, ...], Callable[[Places], _ChunkCost]] = {}
         fused = optimizer_kernels(self.training, 1.0)
-        self._optimizer_bytes = fused.bytes_moved * tuning.optimizer_passes
+        self._optimizer_bytes = fused.bytes_moved * estimator.tuning.optimizer_passes
         best_case = BestCaseTimeline(estimator)
         self._per_byte_s = best_case.per_byte_s
         self._rough = RoughBound(estimator, space, best_case)

@@ -11,12 +11,9 @@ from statistics import fmean, median
 from msgspec.structs import replace
 
 from steptime.cluster.cluster import Calibration
-from steptime.cluster.fabric import Fabric
-from steptime.parallelism.derive import Workload
 from steptime.planning.runs import Run
-from steptime.simulation.constants import Constants, tuning_for
-from steptime.simulation.simulate import Simulation
-from steptime.simulation.timeline import Timeline
+from steptime.planning.trial import Trial
+from steptime.simulation.constants import Constants
 
 # Standard deviations of logarithms: the shared factor, then each kind's own, and a run's noise.
 _SHARED = 0.2
@@ -31,9 +28,8 @@ MAX_RUNS = 200
 class _Case:
     def __init__(self, run: Run, constants: Constants | None) -> None:
         self.run = run
-        self._step = Workload(run.model, run.training).step(run.layout)
-        self._fabric = Fabric(run.cluster, run.layout.gpus)
-        self._tuning = tuning_for(run.cluster.gpu.chip, run.training.framework.name, constants)
+        self._trial = Trial(run)
+        self._tuning = self._trial.tuning(constants)
 
     def least_factors(self) -> list[float]:
         """No calibration takes a GPU past its best matmul rate or its memory bandwidth."""
@@ -41,8 +37,7 @@ class _Case:
         return [0.95 * tuning.matmul_efficiency, tuning.memory_efficiency, 1 / MOST_FACTOR, 0.6]
 
     def log_error(self, logs: Sequence[float]) -> float:
-        timeline = Timeline(self._fabric, self._tuning, _calibration(logs))
-        return math.log(Simulation(self._step, timeline).time_s / (self.run.step_time_s or 1))
+        return self._trial.log_error(self._tuning, _calibration(logs))
 
 
 def _calibration(logs: Sequence[float], runs: Sequence[Run] = ()) -> Calibration:

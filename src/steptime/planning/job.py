@@ -15,7 +15,7 @@ from steptime.models.load import load_model
 from steptime.models.model import Model
 from steptime.models.reshape import ShapeOptions
 from steptime.parallelism.layout import LayoutOptions
-from steptime.parallelism.training import TrainingOptions
+from steptime.parallelism.training import TrainingOptions, precision_of
 
 _T = TypeVar("_T")
 
@@ -53,7 +53,6 @@ def read_job(
     if gpu.chip == "volta":
         job.training.setdefault("precision", "fp16")
         job.training.setdefault("flash_attention", False)
-    fp8 = values.get("precision", "fp8" if "fp8_recipe" in values else "bf16") == "fp8"
-    if fp8 and gpu.fp8_peak_tflops is None:
+    if precision_of(job.training) == "fp8" and gpu.fp8_peak_tflops is None:
         raise InputError(f"{gpu.name} has no fp8. Use --precision bf16, or give --fp8-peak-tflops.")
     return job

@@ -46,6 +46,11 @@ class Run(Struct, frozen=True, kw_only=True, eq=False):
     memory_bytes: float | None
     memory_kind: MemoryKind
 
+    @property
+    def setup(self) -> tuple[str, str]:
+        """The GPU and framework: runs that share them can share a calibration."""
+        return self.cluster.gpu.name, self.training.framework.name
+
 
 def read_runs(path: Path, files: FabricFiles) -> tuple[list[Run], list[Finding]]:
     """The rows that can be priced, and a finding for each one that cannot."""

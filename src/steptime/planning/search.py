@@ -224,7 +224,7 @@ def price(estimator: Estimator, layout: Layout, tune_bucket: bool) -> Priced:
 
 
 def is_uneven(estimator: Estimator, layout: Layout) -> bool:
-    slots = len(estimator.model.layers) + 2 * estimator.training.embedding_slot
+    slots = estimator.training.pipeline_slots(estimator.model)
     return slots % (layout.pp * layout.vpp) != 0
 
 

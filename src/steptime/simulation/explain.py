@@ -98,7 +98,7 @@ def explain(
         compute_s=sum(compute.values()),
         exposed_s={axis: seconds for axis, seconds in sorted(exposed.items()) if seconds > 1e-9},
         bubble_s=max(0.0, bare_s - busy[busiest]) if len(busy) > 1 else 0.0,
-        optimizer_s=update.compute_s + sim.overhead_s,
+        optimizer_s=update.compute_s + sim.timeline.step_overhead_s,
         waiting_s=waiting_s,
         forward_s=compute["forward"],
         backward_s=compute["backward"],

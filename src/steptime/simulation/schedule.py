@@ -61,8 +61,8 @@ def play(schedule: Schedule, microbatches: int, times: list[list[ChunkTimes]]) -
     steady_from, steady_to = max(lags) + cycle, passes - cycle
     previous: list[float] = []
 
-    t = 0
-    while t < passes + max(lags):
+    t, rounds = 0, passes + max(lags)
+    while t < rounds:
         if steady_from <= t < steady_to and (t - steady_from) % cycle == 0:
             state = clock + ahead + back
             if previous:

@@ -14,11 +14,9 @@ class Simulation:
         self.step, self.timeline = step, timeline
         self._price = cache(timeline.price)
         self._timings: dict[Pass, Timing] = {}
-        tuning = timeline.tuning
-        self.overhead_s = tuning.step_overhead_s * timeline.calibration.host
         self.synced_s = self._synced_s()
-        self._update_s = max(self.timing(rank.update).duration_s for rank in step.ranks)
-        self.unhurried_s = max(self.synced_s) + self._update_s + self.overhead_s
+        update_s = max(self.timing(rank.update).duration_s for rank in step.ranks)
+        self.unhurried_s = max(self.synced_s) + update_s + timeline.step_overhead_s
         self.time_s = self.unhurried_s * timeline.straggler_factor
 
     def timing(self, whole: Pass) -> Timing:

@@ -68,6 +68,8 @@ class Timeline:
         self.kernels = KernelTimer(fabric.cluster.gpu, tuning, calibration)
         self._scales = {"assumed": guess_scale, "extrapolated": guess_scale**0.4}
         self._launch_s = tuning.launch_s * calibration.host
+        self.pass_overhead_s = tuning.pass_overhead_s * calibration.host
+        self.step_overhead_s = tuning.step_overhead_s * calibration.host
         nodes = max(1.0, fabric.gpus / fabric.cluster.gpus_per_node)
         self.straggler_factor = 1 + tuning.straggling * math.log2(nodes)
         self._jitter_s = tuning.jitter_s * calibration.host * math.log2(nodes)
@@ -101,9 +103,8 @@ class Timeline:
     def whole_pass(self, whole: Pass) -> Timing:
         timing = self._run(whole.events, in_layer=False)
         if whole.phase != "update":
-            overhead_s = self.tuning.pass_overhead_s * self.calibration.host
-            timing.compute_s += overhead_s
-            timing.duration_s += overhead_s
+            timing.compute_s += self.pass_overhead_s
+            timing.duration_s += self.pass_overhead_s
         return timing
 
     def _run(self, events: tuple[Event, ...], in_layer: bool) -> Timing:

@@ -1,0 +1,28 @@
+"""A measured run, kept ready to be priced again and again by a fit."""
+
+import math
+
+from steptime.cluster.cluster import Calibration
+from steptime.cluster.fabric import Fabric
+from steptime.parallelism.derive import Workload
+from steptime.planning.runs import Run
+from steptime.simulation.constants import Constants, Tuning, tuning_for
+from steptime.simulation.simulate import Simulation
+from steptime.simulation.timeline import Timeline
+
+
+class Trial:
+    """The step is derived once, since no constant or factor changes it."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._step = Workload(run.model, run.training).step(run.layout)
+        self._fabric = Fabric(run.cluster, run.layout.gpus)
+
+    def tuning(self, constants: Constants | None) -> Tuning:
+        return tuning_for(self.run.cluster.gpu.chip, self.run.training.framework.name, constants)
+
+    def log_error(self, tuning: Tuning, calibration: Calibration | None = None) -> float:
+        assert self.run.step_time_s is not None
+        timeline = Timeline(self._fabric, tuning, calibration or Calibration())
+        return math.log(Simulation(self._step, timeline).time_s / self.run.step_time_s)
