@@ -1,6 +1,7 @@
 """What each training framework does by default, and what it can run.
 
-Read from Megatron-Core 0.20, torchtitan 0.2, DeepSpeed 0.19, accelerate 1.15 and torch 2.13.
+Rank order, buckets, dtypes and overlap follow Megatron-Core 0.20, torchtitan 0.2, DeepSpeed 0.19,
+accelerate 1.15 and torch 2.13. The kernel and memory traits are not checked against their source.
 """
 
 from typing import Literal

@@ -7,7 +7,7 @@ from steptime.cluster.gpus import Gpu
 from steptime.core.step import FusedAttention, Kernel, Matmul, Stream
 from steptime.simulation.constants import Tuning
 
-# The best matmul over the peak, where nobody has published it. Known GPUs give 0.73 to 0.87.
+# The best matmul over the peak, where nobody has published it. NVIDIA GPUs give 0.73 to 0.87.
 _ACHIEVABLE = 0.8
 _TILE = 128 * 256
 

@@ -12,7 +12,7 @@ from steptime.parallelism.units import EMBEDDING, FIRST_LAYER, Unit
 from steptime.simulation.schedule import in_flight
 
 # What the allocator loses even once it has freed its cache, as shares of the state and of all
-# that comes and goes. Assumed: the largest that leave nearly every published run fitting.
+# that comes and goes. Both are assumed, not fitted.
 _STRANDED_STATE, _STRANDED = 0.025, 0.04
 _FULL = 0.96
 # PyTorch does not count the CUDA context, or the buffers of each NCCL communicator.
